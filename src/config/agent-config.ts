@@ -1,0 +1,74 @@
+import type { Address } from '../net/address.ts';
+import type { Cidr } from '../net/cidr.ts';
+
+export interface ListenAddress {
+  readonly address: Address;
+  readonly port: number;
+}
+
+export interface ApiSourceConfig {
+  readonly kind: 'api';
+  /** Undefined means the pod's service account. */
+  readonly kubeconfig: string | undefined;
+  /** Server URLs that override the kubeconfig's, tried in turn. */
+  readonly masters: readonly string[];
+  readonly qps: number;
+  readonly burst: number;
+}
+
+export interface ManifestSourceConfig {
+  readonly kind: 'manifests';
+  readonly directory: string;
+}
+
+/** How a pod's traffic is told from other traffic. */
+export type LocalDetector =
+  | { readonly mode: 'None' }
+  | { readonly mode: 'ClusterCIDR'; readonly cidrs: readonly Cidr[] }
+  | { readonly mode: 'NodeCIDR' }
+  | { readonly mode: 'BridgeInterface'; readonly bridge: string }
+  | { readonly mode: 'InterfaceNamePrefix'; readonly prefix: string };
+
+/** Idle limits for flows, in seconds, with defaults applied. */
+export interface FlowTimeouts {
+  readonly tcpEstablished: number;
+  readonly tcpCloseWait: number;
+  readonly udp: number;
+  readonly udpStream: number;
+}
+
+/** The agent's settings once flags, the configuration file and defaults have been merged. */
+export interface AgentConfig {
+  readonly nodeName: string;
+  /** `--bind-address`, when it names one address; it overrides the Node's primary IP. */
+  readonly nodeIP: Address | undefined;
+  readonly source: ApiSourceConfig | ManifestSourceConfig;
+
+  /** The kube-proxy mode whose defaults apply. */
+  readonly mode: 'iptables' | 'ipvs' | 'nftables';
+  readonly detectLocal: LocalDetector;
+  /** An empty list means every local address. */
+  readonly nodePortAddresses: 'primary' | readonly Cidr[];
+  readonly localhostNodePorts: boolean;
+  readonly masqueradeAll: boolean;
+  readonly preferSameNode: boolean;
+  readonly syncPeriodMs: number;
+  readonly flowTimeouts: FlowTimeouts;
+
+  readonly healthzAddress: ListenAddress | undefined;
+  readonly metricsAddress: ListenAddress | undefined;
+  readonly bindAddressHardFail: boolean;
+  readonly logging: { readonly verbosity: number; readonly format: 'text' | 'json' };
+
+  readonly bpfRoot: string;
+  readonly apiSocket: string;
+  /** Undefined means the root of the cgroup2 mount. */
+  readonly cgroupRoot: string | undefined;
+  readonly stateDir: string;
+  readonly socketLb: 'auto' | 'host' | 'all';
+  readonly shortCut: boolean;
+  readonly xdp: 'off' | 'native' | 'generic';
+  readonly takeOver: boolean;
+  /** `--max-flows`: how many connections the flow table holds. */
+  readonly maxFlows: number;
+}

@@ -1,0 +1,73 @@
+import { isIPv6 } from 'node:net';
+
+export type Family = 'IPv4' | 'IPv6';
+export const FAMILIES: readonly Family[] = ['IPv4', 'IPv6'];
+
+export type Protocol = 'TCP' | 'UDP' | 'SCTP';
+export const PROTOCOL_NUMBERS: Readonly<Record<Protocol, number>> = { TCP: 6, UDP: 17, SCTP: 132 };
+
+/** An IP address in canonical text form, so that equal addresses are equal strings. */
+export type Address = string;
+
+export const ADDRESS_BYTES = 16;
+const IPV4_OFFSET = 12;
+const IPV4_MAPPED_PREFIX = Buffer.from('00000000000000000000ffff', 'hex');
+const DOTTED_QUAD = /^(\d{1,9})\.(\d{1,9})\.(\d{1,9})\.(\d{1,9})$/;
+
+export function familyOf(address: Address): Family {
+  return address.includes(':') ? 'IPv6' : 'IPv4';
+}
+
+/** Parses as Kubernetes does: leading zeros are decimal, and `::ffff:1.2.3.4` is IPv4. */
+export function parseAddress(text: string): Address | undefined {
+  if (!text.includes(':')) return parseOctets(text)?.join('.');
+
+  const tailStart = text.lastIndexOf(':') + 1;
+  const quad = parseOctets(text.slice(tailStart));
+  const hex = quad ? text.slice(0, tailStart) + groupsOf(Buffer.from(quad)).join(':') : text;
+  if (hex.includes('%') || !isIPv6(hex)) return undefined;
+  return readAddress(addressBytes(hex));
+}
+
+/** Writes the 16-byte form used in the kernel, where IPv4 is stored IPv4-mapped. */
+export function writeAddress(address: Address, target: Buffer, offset = 0): void {
+  if (familyOf(address) === 'IPv4') {
+    target.set(IPV4_MAPPED_PREFIX, offset);
+    target.set(address.split('.').map(Number), offset + IPV4_OFFSET);
+    return;
+  }
+  const [head = [], tail = []] = address.split('::').map((half) => (half ? half.split(':') : []));
+  const gap = Array<string>(8 - head.length - tail.length).fill('0');
+  [...head, ...gap, ...tail].forEach((group, index) => {
+    target.writeUInt16BE(parseInt(group, 16), offset + 2 * index);
+  });
+}
+
+export function addressBytes(address: Address): Buffer {
+  const bytes = Buffer.alloc(ADDRESS_BYTES);
+  writeAddress(address, bytes);
+  return bytes;
+}
+
+export function readAddress(source: Buffer, offset = 0): Address {
+  const bytes = source.subarray(offset, offset + ADDRESS_BYTES);
+  if (IPV4_MAPPED_PREFIX.compare(bytes, 0, IPV4_OFFSET) === 0) {
+    return bytes.subarray(IPV4_OFFSET).join('.');
+  }
+  // The URL standard serialises IPv6 hosts in the form of RFC 5952.
+  return new URL(`http://[${groupsOf(bytes).join(':')}]`).hostname.slice(1, -1);
+}
+
+/** `10.0.0.1:80` or `[fd00::1]:80`. */
+export function joinHostPort(address: Address, port: number): string {
+  return familyOf(address) === 'IPv6' ? `[${address}]:${port}` : `${address}:${port}`;
+}
+
+function parseOctets(text: string): number[] | undefined {
+  const octets = DOTTED_QUAD.exec(text)?.slice(1).map(Number);
+  return octets?.every((octet) => octet <= 255) ? octets : undefined;
+}
+
+function groupsOf(bytes: Buffer): string[] {
+  return Array.from({ length: bytes.length / 2 }, (_, i) => bytes.readUInt16BE(2 * i).toString(16));
+}

@@ -1,0 +1,73 @@
+// Kubernetes objects cut down to what a proxy reads, with defaults applied and addresses canonical.
+import type { Address, Family, Protocol } from '../net/address.ts';
+import type { Cidr } from '../net/cidr.ts';
+
+/** `namespace/name`. */
+export type ObjectKey = string;
+
+export type TrafficPolicy = 'Cluster' | 'Local';
+
+export interface ServicePort {
+  readonly name: string;
+  readonly protocol: Protocol;
+  readonly port: number;
+  /** 0 when there is none. */
+  readonly nodePort: number;
+}
+
+/** A Service that is proxied: not headless, not an ExternalName and not another proxy's. */
+export interface Service {
+  readonly key: ObjectKey;
+  readonly uid: string;
+  /** Milliseconds since the epoch; 0 when the object does not say. */
+  readonly createdAt: number;
+  readonly clusterIPs: readonly Address[];
+  readonly externalIPs: readonly Address[];
+  /** Only those whose `ipMode` is VIP. */
+  readonly loadBalancerIPs: readonly Address[];
+  readonly sourceRanges: readonly Cidr[];
+  readonly ports: readonly ServicePort[];
+  readonly internalPolicy: TrafficPolicy;
+  readonly externalPolicy: TrafficPolicy;
+  /** 0 when there is no ClientIP affinity. */
+  readonly affinitySeconds: number;
+  /** 0 when there is none. */
+  readonly healthCheckNodePort: number;
+}
+
+export interface Endpoint {
+  readonly address: Address;
+  readonly ready: boolean;
+  readonly serving: boolean;
+  readonly terminating: boolean;
+  readonly nodeName: string | undefined;
+  readonly zoneHints: readonly string[];
+  readonly nodeHints: readonly string[];
+}
+
+export interface SlicePort {
+  readonly name: string;
+  readonly protocol: Protocol;
+  readonly port: number;
+}
+
+export interface EndpointSlice {
+  readonly key: ObjectKey;
+  readonly serviceKey: ObjectKey;
+  readonly family: Family;
+  readonly ports: readonly SlicePort[];
+  readonly endpoints: readonly Endpoint[];
+  /** The controller's last-change-trigger-time, in milliseconds since the epoch. */
+  readonly triggeredAt: number | undefined;
+}
+
+/** The Node that this agent runs on. */
+export interface Node {
+  readonly name: string;
+  readonly zone: string | undefined;
+  /** The main address of each family, the primary family first. */
+  readonly primaryIPs: readonly Address[];
+  readonly podCIDRs: readonly Cidr[];
+  /** False while the Node is being deleted or scaled away. */
+  readonly eligible: boolean;
+}
