@@ -1,0 +1,21 @@
+import type { CommandEntry } from './command.ts';
+
+/** Help and shell completion are made from this table. A command is loaded only to be used. */
+export const COMMANDS: readonly CommandEntry[] = [
+  {
+    name: 'completion',
+    summary: 'Print a completion script for bash or zsh',
+    load: () => import('./commands/completion.ts'),
+  },
+  {
+    name: 'version',
+    summary: 'Print the version',
+    load: () => import('./commands/version.ts'),
+  },
+  {
+    name: '__complete',
+    summary: 'Print the words that can follow the given ones',
+    hidden: true,
+    load: () => import('./commands/complete.ts'),
+  },
+];

@@ -1,0 +1,47 @@
+import { parseFlags, suggestion, withDefaults } from '../config/flags.ts';
+import { HoldfastError } from '../errors.ts';
+import { type CommandEntry, GLOBAL_FLAGS } from './command.ts';
+import { commandHelp, overviewHelp, usageOf } from './help.ts';
+import { print } from './output.ts';
+import { commandsUnder, route } from './route.ts';
+
+/** Runs the command that the arguments name, or prints the help they ask for. */
+export async function dispatch(
+  commands: readonly CommandEntry[],
+  argv: readonly string[],
+): Promise<void> {
+  const { words, entry, rest } = route(commands, argv[0] === '--version' ? ['version'] : argv);
+  if (entry) return runCommand(entry, rest);
+
+  const listed = commandsUnder(commands, words);
+  const typed = words.join(' ');
+  if (listed.length === 0) {
+    const names = commandsUnder(commands, []).flatMap(({ name }) => [
+      name.replace(/ .*/, ''),
+      name,
+    ]);
+    const hint = suggestion(typed, names) || '. "holdfast --help" lists the commands';
+    throw new HoldfastError('usage', `unknown command "${typed}"${hint}`);
+  }
+  if (argv.length === 0 || parseFlags(GLOBAL_FLAGS, rest).given.help) {
+    return print(overviewHelp(listed));
+  }
+  const names = listed.map(({ name }) => name).join(', ');
+  throw new HoldfastError('usage', `a command is needed: one of ${names}`);
+}
+
+async function runCommand(entry: CommandEntry, argv: readonly string[]): Promise<void> {
+  const { default: command } = await entry.load();
+  const flags = { ...command.flags, ...GLOBAL_FLAGS };
+  const { given, args } = parseFlags(flags, argv);
+  if (given.help) return print(commandHelp(entry, command));
+
+  const { args: expected = [] } = command;
+  const missing = expected.slice(args.length).find(({ optional }) => !optional);
+  const extra = expected.at(-1)?.repeated ? undefined : args[expected.length];
+  if (missing || extra !== undefined) {
+    const fault = missing ? `${missing.name} is missing` : `unexpected argument "${extra ?? ''}"`;
+    throw new HoldfastError('usage', `${fault}. Usage: ${usageOf(entry, command)}`);
+  }
+  await command.run({ flags: withDefaults(flags, given), given, args });
+}
