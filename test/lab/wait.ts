@@ -1,0 +1,46 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+
+export interface WaitOptions {
+  /** Generous by default: it bounds a failing test and must not fail a slow one. */
+  readonly timeoutMs?: number;
+  readonly intervalMs?: number;
+}
+
+const DEFAULT_TIMEOUT_MS = 60_000;
+
+/** Thrown from a condition that can no longer come true, to end the wait at once. */
+export class Hopeless extends Error {}
+
+/** Retries `attempt` until it stops throwing, so it can hold assertions. The last failure is thrown. */
+export async function eventually<T>(
+  attempt: () => T | Promise<T>,
+  { timeoutMs = DEFAULT_TIMEOUT_MS, intervalMs = 50 }: WaitOptions = {},
+): Promise<T> {
+  const deadline = performance.now() + timeoutMs;
+  for (;;) {
+    try {
+      return await attempt();
+    } catch (error) {
+      if (error instanceof Hopeless || performance.now() > deadline) throw error;
+    }
+    await sleep(intervalMs);
+  }
+}
+
+/** Polls until `condition` gives a truthy value, and returns it. Throwing counts as "not yet". */
+export async function waitFor<T>(
+  what: string,
+  condition: () => T | Promise<T>,
+  options?: WaitOptions,
+): Promise<NonNullable<T>> {
+  try {
+    return await eventually(async () => {
+      const value = await condition();
+      if (!value) throw new Error(`last saw ${String(value)}`);
+      return value;
+    }, options);
+  } catch (cause) {
+    const reason = cause instanceof Error ? cause.message : String(cause);
+    throw new Error(`Gave up waiting for ${what}: ${reason}`, { cause });
+  }
+}
