@@ -69,6 +69,8 @@ export interface AgentConfig {
   readonly shortCut: boolean;
   readonly xdp: 'off' | 'native' | 'generic';
   readonly takeOver: boolean;
+  /** IPVS virtual servers in these ranges are not kube-proxy's, and the take-over spares them. */
+  readonly ipvsExcludeCidrs: readonly Cidr[];
   /** `--max-flows`: how many connections the flow table holds. */
   readonly maxFlows: number;
 }

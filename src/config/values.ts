@@ -122,3 +122,12 @@ export function listOf<T>(item: ValueType<T>): ValueType<readonly T[]> {
     format: (items) => items.map((one) => item.format(one)).join(','),
   };
 }
+
+/** Also accepts the empty string, as null. */
+export function orEmpty<T>(type: ValueType<T>): ValueType<T | null> {
+  return {
+    ...type,
+    parse: (given) => (given === '' ? null : type.parse(given)),
+    format: (value) => (value === null ? '' : type.format(value)),
+  };
+}

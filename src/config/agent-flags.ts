@@ -1,0 +1,84 @@
+import type { Flag, Flags } from './flags.ts';
+import { SETTINGS } from './kube-proxy-settings.ts';
+import { serverUrl } from './kube-proxy-values.ts';
+import { boolean, duration, integer, listOf, oneOf, path, text, type ValueType } from './values.ts';
+
+const group = "kube-proxy's flags";
+
+function ignored<T>(type: ValueType<T>): Flag<T> & { ignored: true } {
+  return { type, help: '', hidden: true, ignored: true };
+}
+
+/** Holdfast's own. They have no field in the configuration file, and work beside `--config`. */
+const OWN_FLAGS = {
+  manifests: {
+    type: path('DIR'),
+    help: 'Read Services and EndpointSlices from the files in a folder, not from a cluster',
+  },
+  'cgroup-root': {
+    type: path('DIR'),
+    help: "The cgroup whose sockets are the node's (default the root of the cgroup2 mount)",
+  },
+  'state-dir': {
+    type: path('DIR'),
+    default: '/var/lib/holdfast',
+    help: 'Where the snapshot for starting without the API server is kept',
+  },
+  'socket-lb': {
+    type: oneOf('auto', 'host', 'all'),
+    default: 'auto',
+    help: "Whose sockets are translated: the node's (host); also those of pods born while the agent is down (auto); also every pod's TCP (all)",
+  },
+  'short-cut': {
+    type: oneOf('on', 'off'),
+    default: 'on',
+    help: "Let flows from outside to other nodes skip the node's stack after their first packet",
+  },
+  xdp: {
+    type: oneOf('off', 'native', 'generic'),
+    default: 'off',
+    help: 'Take the short cut in XDP',
+  },
+  'take-over': {
+    type: oneOf('auto', 'off'),
+    default: 'auto',
+    help: "Remove kube-proxy's rules once it has gone and Holdfast is serving",
+  },
+  'max-flows': {
+    type: integer(64, 2 ** 26),
+    default: 262144,
+    help: 'How many connections the flow table holds',
+  },
+} as const satisfies Flags;
+
+/** kube-proxy's flags that `--config` does not replace. */
+const FIELDLESS_FLAGS = {
+  config: {
+    type: text('FILE'),
+    group,
+    help: 'A KubeProxyConfiguration. It replaces the flags from --kubeconfig to --feature-gates, except --hostname-override',
+  },
+  master: {
+    type: listOf(serverUrl),
+    default: [],
+    group,
+    help: "API servers to try in turn, in place of the kubeconfig's",
+  },
+  'write-config-to': { type: text('FILE'), group, help: 'Write the configuration and exit' },
+  cleanup: { type: boolean, group, help: 'Do what "holdfast uninstall" does' },
+  'init-only': { type: boolean, group, help: 'Apply the conntrack settings and exit' },
+  version: { type: { ...text(''), implied: 'true' }, group, help: 'Print the version and exit' },
+  // Deprecated, and kube-proxy 1.34 takes no notice of them either.
+  'healthz-port': ignored(integer(0, 65535)),
+  'metrics-port': ignored(integer(0, 65535)),
+  'boot-id-file': ignored(text('FILE')),
+  'machine-id-file': ignored(text('FILE')),
+  vmodule: ignored(text('PATTERN=N')),
+  'log-flush-frequency': ignored(duration),
+  'log-json-info-buffer-size': ignored(text('SIZE')),
+  'log-json-split-stream': ignored(boolean),
+  'log-text-info-buffer-size': ignored(text('SIZE')),
+  'log-text-split-stream': ignored(boolean),
+} as const satisfies Flags;
+
+export const AGENT_FLAGS = { ...OWN_FLAGS, ...FIELDLESS_FLAGS, ...SETTINGS } as const;

@@ -1,0 +1,154 @@
+// Merges flags, the configuration file and defaults by kube-proxy's rules.
+import { HoldfastError } from '../errors.ts';
+import { familyOf } from '../net/address.ts';
+import type { AgentConfig, FlowTimeouts, LocalDetector } from './agent-config.ts';
+import { AGENT_FLAGS } from './agent-flags.ts';
+import type { ConfigFile } from './config-file.ts';
+import { type FlagValues, type GivenFlags, withDefaults } from './flags.ts';
+import { HEALTHZ_PORT, METRICS_PORT, SETTINGS, type Settings } from './kube-proxy-settings.ts';
+
+type Given = GivenFlags<typeof AGENT_FLAGS>;
+export type AgentOptions = FlagValues<typeof AGENT_FLAGS>;
+
+export interface Merged {
+  readonly options: AgentOptions;
+  /** Flags and fields that are set and have no meaning here. */
+  readonly ignored: readonly string[];
+  /** Flags that lost to the file. */
+  readonly overridden: readonly string[];
+}
+
+const BEATS_THE_FILE = ['hostname-override', 'logging-format', 'v'];
+
+/** What "0, leave it alone" comes to: the kernel's own conntrack timeouts. */
+const KERNEL_TIMEOUTS: FlowTimeouts = {
+  tcpEstablished: 432000,
+  tcpCloseWait: 60,
+  udp: 30,
+  udpStream: 120,
+};
+
+export function mergeOptions(given: Given, file: ConfigFile | undefined): Merged {
+  const names = Object.keys(given) as (keyof Given)[];
+  const overridden = file
+    ? names.filter((name) => name in SETTINGS && !BEATS_THE_FILE.includes(name))
+    : [];
+  const kept = names.filter((name) => !overridden.includes(name) && given[name] !== '');
+  const options = withDefaults(AGENT_FLAGS, {
+    ...(file && fileDefaults(file)),
+    ...file?.settings,
+    ...Object.fromEntries(kept.map((name) => [name, given[name]])),
+  });
+  const ignored = kept.filter((name) => 'ignored' in AGENT_FLAGS[name]);
+  return {
+    options,
+    ignored: [...ignored.map((name) => `--${name}`), ...(file?.ignored ?? [])],
+    overridden: overridden.map((name) => `--${name}`),
+  };
+}
+
+export function toAgentConfig(
+  options: AgentOptions,
+  host: Pick<AgentConfig, 'bpfRoot' | 'apiSocket'> & { readonly hostname: string },
+): AgentConfig {
+  const mode = options['proxy-mode'] ?? 'iptables';
+  const bindAddress = options['bind-address'];
+  const nodePorts = options['nodeport-addresses'];
+  const gates = options['feature-gates'];
+  const nodeName = (options['hostname-override'] || host.hostname).trim().toLowerCase();
+  if (nodeName === '')
+    throw new HoldfastError('usage', 'the Node has no name: set --hostname-override');
+
+  return {
+    nodeName,
+    nodeIP: bindAddress === '0.0.0.0' || bindAddress === '::' ? undefined : bindAddress,
+    source: sourceOf(options),
+    mode,
+    detectLocal: detectorOf(options),
+    nodePortAddresses: mode === 'nftables' && nodePorts.length === 0 ? 'primary' : nodePorts,
+    localhostNodePorts: mode === 'iptables' && options['iptables-localhost-nodeports'],
+    masqueradeAll: options['masquerade-all'],
+    preferSameNode: gates.PreferSameTrafficDistribution ?? gates.AllBeta ?? true,
+    syncPeriodMs: options[mode === 'ipvs' ? 'ipvs-sync-period' : 'iptables-sync-period'],
+    flowTimeouts: flowTimeoutsOf(options),
+    healthzAddress: options['healthz-bind-address'] ?? undefined,
+    metricsAddress: options['metrics-bind-address'] ?? undefined,
+    bindAddressHardFail: options['bind-address-hard-fail'],
+    logging: { verbosity: options.v, format: options['logging-format'] },
+    bpfRoot: host.bpfRoot,
+    apiSocket: host.apiSocket,
+    cgroupRoot: options['cgroup-root'],
+    stateDir: options['state-dir'],
+    socketLb: options['socket-lb'],
+    shortCut: options['short-cut'] === 'on',
+    xdp: xdpOf(options),
+    takeOver: options['take-over'] === 'auto',
+    ipvsExcludeCidrs: options['ipvs-exclude-cidrs'],
+    maxFlows: options['max-flows'],
+  };
+}
+
+/** In a file, and only there, an IPv6 `bindAddress` moves the listeners' defaults to IPv6. */
+function fileDefaults({ settings }: ConfigFile): Partial<Settings> {
+  if (familyOf(settings['bind-address'] ?? '0.0.0.0') === 'IPv4') return {};
+  return {
+    'healthz-bind-address': { address: '::', port: HEALTHZ_PORT },
+    'metrics-bind-address': { address: '::1', port: METRICS_PORT },
+  };
+}
+
+function sourceOf(options: AgentOptions): AgentConfig['source'] {
+  if (options.manifests !== undefined) return { kind: 'manifests', directory: options.manifests };
+  const qps = options['kube-api-qps'];
+  return {
+    kind: 'api',
+    kubeconfig: options.kubeconfig || undefined,
+    masters: options.master,
+    // As in client-go, zero means the default and a negative rate means no limit.
+    qps: qps < 0 ? Number.MAX_SAFE_INTEGER : qps || SETTINGS['kube-api-qps'].default,
+    burst: options['kube-api-burst'] || SETTINGS['kube-api-burst'].default,
+  };
+}
+
+function detectorOf(options: AgentOptions): LocalDetector {
+  const mode = options['detect-local-mode'] ?? 'ClusterCIDR';
+  const required = (flag: 'pod-bridge-interface' | 'pod-interface-name-prefix'): string => {
+    if (options[flag] !== '') return options[flag];
+    throw new HoldfastError(
+      'usage',
+      `detect-local mode ${mode} needs --${flag}, or ${SETTINGS[flag].field} in the configuration file`,
+    );
+  };
+  switch (mode) {
+    case 'ClusterCIDR': {
+      const cidrs = options['cluster-cidr'];
+      return cidrs.length > 0 ? { mode, cidrs } : { mode: 'None' };
+    }
+    case 'NodeCIDR':
+      return { mode };
+    case 'BridgeInterface':
+      return { mode, bridge: required('pod-bridge-interface') };
+    case 'InterfaceNamePrefix':
+      return { mode, prefix: required('pod-interface-name-prefix') };
+  }
+}
+
+function flowTimeoutsOf(options: AgentOptions): FlowTimeouts {
+  const seconds = (ms: number): number => Math.ceil(ms / 1000);
+  return {
+    tcpEstablished:
+      seconds(options['conntrack-tcp-timeout-established']) || KERNEL_TIMEOUTS.tcpEstablished,
+    tcpCloseWait:
+      seconds(options['conntrack-tcp-timeout-close-wait']) || KERNEL_TIMEOUTS.tcpCloseWait,
+    udp: seconds(options['conntrack-udp-timeout']) || KERNEL_TIMEOUTS.udp,
+    udpStream: seconds(options['conntrack-udp-timeout-stream']) || KERNEL_TIMEOUTS.udpStream,
+  };
+}
+
+function xdpOf(options: AgentOptions): AgentConfig['xdp'] {
+  if (options.xdp === 'off' || options['short-cut'] === 'on') return options.xdp;
+  throw new HoldfastError(
+    'usage',
+    `--xdp=${options.xdp} takes the short cut, which --short-cut=off forbids: drop one of them`,
+  );
+}
