@@ -1,0 +1,54 @@
+// No API server stands between a manifest and the agent, so its most useful refusals are made here.
+import type { EndpointSlice, Service } from '../objects.ts';
+import { isExcluded } from '../trim/common.ts';
+import type { Field } from '../trim/field.ts';
+import { trimService } from '../trim/service.ts';
+import { SERVICE_NAME_LABEL, trimSlice } from '../trim/slice.ts';
+
+const NOT_ALLOCATED = 'is missing; without an API server nothing allocates one, so write it in';
+const DNS_NAME = /^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$/;
+
+export function admitService(raw: Field): Service | undefined {
+  checkNames(raw);
+  const spec = raw.get('spec');
+  const type = spec.get('type').text();
+  if (type === 'ExternalName' || isExcluded(raw)) return undefined;
+  if (spec.get('clusterIP').text() === '' && spec.get('clusterIPs').list(Boolean).length === 0) {
+    throw spec.get('clusterIP').error(NOT_ALLOCATED);
+  }
+
+  const service = trimService(raw);
+  if (service === undefined) return undefined;
+  const names = new Set<string>();
+  const ports = spec.get('ports').list((port) => port);
+  if (ports.length === 0) throw spec.get('ports').error('must list at least one port');
+  for (const port of ports) {
+    const name = port.get('name');
+    if (names.has(name.text())) throw name.error('must differ from the names of the other ports');
+    names.add(name.text());
+    const nodePort = port.get('nodePort');
+    if (type === 'NodePort' && !nodePort.value) throw nodePort.error(NOT_ALLOCATED);
+  }
+  return service;
+}
+
+export function admitSlice(raw: Field): EndpointSlice | undefined {
+  checkNames(raw);
+  const owner = raw.get('metadata').get('labels').get(SERVICE_NAME_LABEL);
+  if (owner.text() === '') throw owner.error('is missing; it names the Service of this slice');
+  raw.get('endpoints').list((endpoint) => {
+    const addresses = endpoint.get('addresses');
+    if (addresses.absent) throw addresses.error('is missing');
+  });
+  return trimSlice(raw);
+}
+
+function checkNames(raw: Field): void {
+  const metadata = raw.get('metadata');
+  const namespace = metadata.get('namespace');
+  for (const field of [metadata.get('name'), ...(namespace.text() ? [namespace] : [])]) {
+    if (!DNS_NAME.test(field.name())) {
+      throw field.error('must be at most 253 lower-case letters, digits, hyphens and dots');
+    }
+  }
+}

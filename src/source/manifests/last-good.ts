@@ -1,0 +1,64 @@
+import { readdir, rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import type { Logger } from 'pino';
+import { messageOf } from '../../errors.ts';
+import type { Content } from '../content.ts';
+import { readSnapshot, writeSnapshot } from '../snapshot/file.ts';
+
+const SUFFIX = '.gz';
+
+/** What each manifest last served, kept on disk for an agent that starts while one is broken. */
+export class LastGood {
+  readonly #manifests: string;
+  readonly #copies: string;
+  readonly #log: Logger;
+  readonly #unsaved = new Map<string, Content>();
+  #names: ReadonlySet<string> = new Set();
+  #saving = Promise.resolve();
+  #warned = false;
+
+  constructor(manifests: string, stateDir: string, log: Logger) {
+    this.#manifests = manifests;
+    this.#copies = join(stateDir, 'manifests');
+    this.#log = log;
+  }
+
+  async load(name: string): Promise<Content | undefined> {
+    try {
+      const path = join(this.#copies, name + SUFFIX);
+      return (await readSnapshot(path, join(this.#manifests, name)))?.content;
+    } catch (error) {
+      this.#log.warn(messageOf(error));
+      return undefined;
+    }
+  }
+
+  /** Saves in the background, and drops the copies of files that are not among `names`. */
+  save(changed: ReadonlyMap<string, Content>, names: Iterable<string>): void {
+    for (const [name, content] of changed) this.#unsaved.set(name, content);
+    this.#names = new Set(names);
+    this.#saving = this.#saving
+      .then(() => this.#write())
+      .catch((error: unknown) => {
+        if (!this.#warned)
+          this.#log.warn(`cannot save copies of the manifests: ${messageOf(error)}`);
+        this.#warned = true;
+      });
+  }
+
+  saved(): Promise<void> {
+    return this.#saving;
+  }
+
+  async #write(): Promise<void> {
+    for (const [name, content] of this.#unsaved) {
+      this.#unsaved.delete(name);
+      const snapshot = { origin: join(this.#manifests, name), takenAt: Date.now(), content };
+      await writeSnapshot(join(this.#copies, name + SUFFIX), snapshot);
+    }
+    for (const copy of await readdir(this.#copies).catch(() => [])) {
+      const isOrphan = copy.endsWith(SUFFIX) && !this.#names.has(copy.slice(0, -SUFFIX.length));
+      if (isOrphan) await rm(join(this.#copies, copy));
+    }
+  }
+}

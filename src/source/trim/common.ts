@@ -1,0 +1,47 @@
+import type { Protocol } from '../../net/address.ts';
+import type { ObjectKey } from '../objects.ts';
+import { Field, FieldError } from './field.ts';
+
+export const MAX_PORT = 65535;
+export const PROTOCOLS: readonly Protocol[] = ['TCP', 'UDP', 'SCTP'];
+
+/** An object with either label, whatever its value, is not this proxy's to serve. */
+export const EXCLUDING_LABELS = [
+  'service.kubernetes.io/service-proxy-name',
+  'service.kubernetes.io/headless',
+];
+
+/** Cuts a raw object down to what a proxy reads; undefined if a proxy ignores it. */
+export type Trimmer<T> = (raw: Field) => T | undefined;
+
+export interface Trimmed<T> {
+  /** Undefined if the object is ignored or cannot be read at all. */
+  readonly object: T | undefined;
+  /** What made the object unreadable, and which of its list elements were left out. */
+  readonly errors: readonly FieldError[];
+}
+
+export function trim<T>(raw: unknown, trimmer: Trimmer<T>): Trimmed<T> {
+  const errors: FieldError[] = [];
+  try {
+    return { object: trimmer(new Field(raw, errors)), errors };
+  } catch (error) {
+    if (!(error instanceof FieldError)) throw error;
+    return { object: undefined, errors: [error, ...errors] };
+  }
+}
+
+export function keyOf(raw: Field): ObjectKey {
+  return keyBeside(raw, raw.get('metadata').get('name').name());
+}
+
+/** The key of the object called `name` in the namespace of `raw`. */
+export function keyBeside(raw: Field, name: string): ObjectKey {
+  // Joining gives one flat string, where a template would keep its parts alive.
+  return [raw.get('metadata').get('namespace').text() || 'default', name].join('/');
+}
+
+export function isExcluded(raw: Field): boolean {
+  const labels = raw.get('metadata').get('labels');
+  return EXCLUDING_LABELS.some((label) => labels.has(label));
+}
