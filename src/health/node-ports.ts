@@ -1,0 +1,119 @@
+import { networkInterfaces } from 'node:os';
+import type { AgentConfig, ListenAddress } from '../config/agent-config.ts';
+import { log } from '../log.ts';
+import { type Address, type Family, familyOf, joinHostPort, parseAddress } from '../net/address.ts';
+import { cidrContains } from '../net/cidr.ts';
+import type { ObjectKey } from '../source/objects.ts';
+import type { Source } from '../source/source.ts';
+import type { ClusterStore } from '../source/store.ts';
+import { jsonReply, Listener, type Reply } from './listener.ts';
+import { countLocalEndpoints, familiesOf } from './local-endpoints.ts';
+
+const ADDRESS_CHECK_MS = 2000;
+
+interface Dependencies {
+  readonly config: Pick<AgentConfig, 'nodeName' | 'nodeIP' | 'nodePortAddresses'>;
+  readonly store: ClusterStore;
+  readonly source: Pick<Source, 'report'>;
+  readonly isHealthy: () => boolean;
+}
+
+/** The listeners on each Service's `healthCheckNodePort`, which tell a balancer where its pods are. */
+export class HealthCheckNodePorts {
+  readonly #deps: Dependencies;
+  /** For each Service, by the address and port listened on. */
+  readonly #listeners = new Map<ObjectKey, Map<string, Listener>>();
+  readonly #addressCheck = setInterval(
+    () => this.update([...this.#listeners.keys()]),
+    ADDRESS_CHECK_MS,
+  ).unref();
+
+  constructor(dependencies: Dependencies) {
+    this.#deps = dependencies;
+  }
+
+  update(keys: Iterable<ObjectKey>): void {
+    let addresses: Record<Family, Address[]> | undefined;
+    const opened: [ObjectKey, Listener][] = [];
+
+    for (const key of keys) {
+      const service = this.#deps.store.services.get(key);
+      const port = service?.healthCheckNodePort;
+      if (!service || !port) {
+        for (const listener of this.#listeners.get(key)?.values() ?? []) listener.close();
+        this.#listeners.delete(key);
+        continue;
+      }
+      const byFamily = (addresses ??= {
+        IPv4: this.#addresses('IPv4'),
+        IPv6: this.#addresses('IPv6'),
+      });
+      const wanted = familiesOf(service).flatMap((family) =>
+        byFamily[family].map((address) => ({ address, port })),
+      );
+      for (const listener of this.#adjust(key, wanted)) opened.push([key, listener]);
+    }
+    // Only now, because a port may have passed from one Service to another.
+    for (const [key, listener] of opened) void this.#start(key, listener);
+  }
+
+  close(): void {
+    clearInterval(this.#addressCheck);
+    for (const listeners of this.#listeners.values())
+      listeners.forEach((listener) => listener.close());
+    this.#listeners.clear();
+  }
+
+  /** Closes the Service's listeners that are not wanted, and returns the new ones, not yet started. */
+  #adjust(key: ObjectKey, wanted: readonly ListenAddress[]): Listener[] {
+    const before = this.#listeners.get(key) ?? new Map<string, Listener>();
+    const after = new Map<string, Listener>();
+    for (const where of wanted) {
+      const name = joinHostPort(where.address, where.port);
+      const answer = (): Reply => this.#reply(key, familyOf(where.address));
+      after.set(name, before.get(name) ?? new Listener(where, answer, { dualStack: false }));
+    }
+    for (const [name, listener] of before) if (!after.has(name)) listener.close();
+    this.#listeners.set(key, after);
+    return [...after].filter(([name]) => !before.has(name)).map(([, listener]) => listener);
+  }
+
+  async #start(service: ObjectKey, listener: Listener): Promise<void> {
+    const failure = await listener.start();
+    if (failure === undefined) return;
+    log.info({ service, reason: failure }, 'Waiting for a health-check node port');
+    const note = `node ${this.#deps.config.nodeName} ${failure}`;
+    this.#deps.source.report({
+      type: 'Warning',
+      reason: 'FailedToStartServiceHealthcheck',
+      note,
+      service,
+    });
+  }
+
+  #reply(key: ObjectKey, family: Family): Reply {
+    const { store, config, isHealthy } = this.#deps;
+    const [namespace, name] = key.split('/');
+    const localEndpoints = countLocalEndpoints(store, key, family, config.nodeName);
+    const serviceProxyHealthy = isHealthy();
+    const body = { service: { namespace, name }, localEndpoints, serviceProxyHealthy };
+    return {
+      ...jsonReply(localEndpoints > 0 && serviceProxyHealthy, body, '\t'),
+      headers: { 'X-Load-Balancing-Endpoint-Weight': localEndpoints },
+    };
+  }
+
+  #addresses(family: Family): Address[] {
+    const { nodePortAddresses, nodeIP } = this.#deps.config;
+    const wildcard = family === 'IPv4' ? '0.0.0.0' : '::';
+    if (nodePortAddresses === 'primary') {
+      const candidates = [nodeIP, ...(this.#deps.store.node?.primaryIPs ?? [])];
+      return [candidates.find((ip) => ip !== undefined && familyOf(ip) === family) ?? wildcard];
+    }
+    const cidrs = nodePortAddresses.filter(({ address }) => familyOf(address) === family);
+    if (cidrs.length === 0 || cidrs.some(({ length }) => length === 0)) return [wildcard];
+    return Object.values(networkInterfaces())
+      .flatMap((infos = []) => infos.flatMap(({ address }) => parseAddress(address) ?? []))
+      .filter((address) => cidrs.some((cidr) => cidrContains(cidr, address)));
+  }
+}
