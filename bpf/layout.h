@@ -1,0 +1,376 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// The one definition of everything that the datapath shares with user space. The TypeScript codecs
+// are generated from its BTF. A change to a stored type needs a new LAYOUT_VERSION.
+#pragma once
+
+#include <linux/types.h>
+
+enum constants {
+#ifdef TEST_NEXT_LAYOUT
+  LAYOUT_VERSION = 2,
+#else
+  LAYOUT_VERSION = 1,
+#endif
+  // A flow is found under at most this many tuples.
+  TUPLES_PER_FLOW = 4,
+  // Room in the flow queue beyond its limit, for CPUs that admit a flow at the same moment.
+  FLOW_QUEUE_SLACK = 1024,
+  // The port that the node's connected UDP sockets see on the stand-in address.
+  STAND_IN_PORT = 9,
+};
+
+// IPv4 is stored IPv4-mapped, so that both families take one path.
+struct address {
+  __be32 words[4];
+};
+
+// Arrays with one element per family are indexed by this.
+enum family { FAMILY_IPV4, FAMILY_IPV6, FAMILY_COUNT };
+
+enum protocol : __u8 { PROTOCOL_TCP = 6, PROTOCOL_UDP = 17, PROTOCOL_SCTP = 132 };
+
+// Names one port of a Service in one family. It is a hash of that name, so no one allocates it.
+typedef __u64 port_id;
+
+// CLOCK_MONOTONIC, in nanoseconds.
+typedef __u64 instant;
+
+// A hash map reuses an element at once, even under a reader. A value that ends in a seal proves
+// that it is whole and belongs to its key. Over the 32-bit words of the key, and then of the value
+// up to the seal, in host order:  seal = rotate_left((seal ^ word) * SEAL_FACTOR, 15).
+typedef __u32 seal;
+enum seal_constants : __u32 { SEAL_START = 0x686f6c64, SEAL_FACTOR = 0x9e3779b1 };
+
+// ---- Service tables: written by the agent alone ----
+
+// A NodePort has the unspecified address of its family.
+struct frontend_key {
+  struct address address;
+  __be16 port;
+  enum protocol protocol;
+  __u8 pad;
+};
+
+enum frontend_kind : __u32 {
+  FRONTEND_CLUSTER_IP,
+  FRONTEND_NODE_PORT,
+  FRONTEND_EXTERNAL_IP,
+  FRONTEND_LOAD_BALANCER,
+};
+
+struct frontend {
+  port_id id;
+  enum frontend_kind kind;
+  seal seal;
+};
+
+enum port_flags : __u32 {
+  PORT_INTERNAL_LOCAL = 1 << 0,
+  PORT_EXTERNAL_LOCAL = 1 << 1,
+  // Load balancer frontends admit only the sources in `source_ranges`.
+  PORT_SOURCE_RANGES = 1 << 2,
+};
+
+struct port_key {
+  port_id id;
+};
+
+// Policy and set sizes change together, in one write.
+struct port {
+  // Zero means that no node has a usable endpoint, so new connections are rejected.
+  __u32 cluster_count;
+  __u32 local_count;
+  __u32 affinity_seconds;
+  enum port_flags flags;
+  __u32 pad;
+  seal seal;
+};
+
+enum scope : __u32 { SCOPE_CLUSTER, SCOPE_LOCAL };
+
+struct slot_key {
+  port_id id;
+  enum scope scope;
+  __u32 index;
+};
+
+enum backend_flags : __u16 { BACKEND_ON_NODE = 1 << 0 };
+
+struct backend {
+  struct address address;
+  __be16 port;
+  enum backend_flags flags;
+};
+
+struct slot {
+  struct backend backend;
+  seal seal;
+};
+
+struct member_key {
+  port_id id;
+  struct address address;
+  __be16 port;
+  __u8 pad[6];
+};
+
+enum member_flags : __u32 { MEMBER_CLUSTER = 1 << SCOPE_CLUSTER, MEMBER_LOCAL = 1 << SCOPE_LOCAL };
+
+// Kept only for UDP ports and ports with affinity: one for each endpoint that serves or is in a
+// set. A UDP flow stays while its backend is a member; affinity, while it is in the chosen set.
+struct member {
+  enum member_flags flags;
+  seal seal;
+};
+
+// `prefix_length` counts the 64 bits of the id, then bits of the 16-byte address.
+struct range_key {
+  __u32 prefix_length;
+  port_id id;
+  struct address address;
+} __attribute__((packed, aligned(4)));
+
+struct range {
+  __u32 pad;
+};
+
+// For people and tools; no program reads it. Strings are padded with zeros.
+struct port_name {
+  char service[128];
+  char port[64];
+};
+
+// ---- The node: written by the agent alone ----
+
+enum address_flags : __u32 { ADDRESS_NODE_PORTS = 1 << 0 };
+
+// One for each address of the node outside the loopback range.
+struct local_address {
+  enum address_flags flags;
+};
+
+struct device_key {
+  __u32 ifindex;
+};
+
+enum device_flags : __u32 {
+  // An Ethernet device that faces other machines. Only flows that arrive here take the short cut.
+  DEVICE_UPLINK = 1 << 0,
+  DEVICE_BRIDGE_PORT = 1 << 1,
+  // The local detector takes whatever arrives here for a pod's traffic.
+  DEVICE_POD = 1 << 2,
+  // The XDP program is attached, so frames can be redirected here.
+  DEVICE_XDP = 1 << 3,
+};
+
+// One for each device of the node, hooked or not.
+struct device {
+  // The address to masquerade as; all zeros if the node has none of that family.
+  struct address source[FAMILY_COUNT];
+  enum device_flags flags;
+  // The id of the network namespace at the other end of a veth, or -1.
+  __s32 peer_netns;
+};
+
+enum settings_flags : __u32 {
+  SETTINGS_MASQUERADE_ALL = 1 << 0,
+  SETTINGS_LOCALHOST_NODE_PORTS = 1 << 1,
+  SETTINGS_SHORT_CUT = 1 << 2,
+  // --socket-lb=auto or all: cover pods that are born while the agent is down.
+  SETTINGS_COVER_NEW_PODS = 1 << 3,
+  // --socket-lb=all
+  SETTINGS_POD_SOCKETS = 1 << 4,
+  // Hand-back: known flows go on, and new ones are left to another proxy.
+  SETTINGS_DRAINING = 1 << 5,
+};
+
+enum detector : __u32 { DETECTOR_NONE, DETECTOR_NETWORK, DETECTOR_DEVICE };
+
+struct family_settings {
+  // The node's primary address; all zeros if it has none.
+  struct address node;
+  // Routed to the loopback device, for the node's connected UDP sockets; all zeros if it is not.
+  struct address stand_in;
+  struct address pod_network;
+  struct address pod_mask;
+  enum detector detector;
+};
+
+struct settings {
+  // SO_NETNS_COOKIE of the node's own namespace.
+  __u64 node_netns;
+  struct family_settings families[FAMILY_COUNT];
+  enum settings_flags flags;
+  __u32 tcp_established_seconds;
+  __u32 tcp_close_wait_seconds;
+  __u32 udp_seconds;
+  __u32 udp_stream_seconds;
+  __u32 pad;
+};
+
+struct moment {
+  instant at;
+};
+
+// ---- Flows: written by the datapath alone ----
+
+enum side : __u8 { SIDE_INGRESS, SIDE_EGRESS };
+
+// A packet's addresses and ports as one kind of hook sees them.
+struct tuple {
+  struct address source;
+  struct address destination;
+  __be16 source_port;
+  __be16 destination_port;
+  enum protocol protocol;
+  enum side side;
+  __u16 pad;
+} __attribute__((aligned(8)));
+
+// A flow has three tuples: the client's (client to frontend), the inner one that the node's stack
+// sees (client to backend), and the one on the wire (masqueraded client to backend).
+enum role : __u8 {
+  // Keyed by the client's tuple. Holds the state; the other roles point to it.
+  ROLE_OWNER,
+  ROLE_INNER,
+  ROLE_INNER_REPLY,
+  ROLE_WIRE_REPLY,
+};
+
+enum flow_state : __u8 {
+  FLOW_OPENING,
+  FLOW_REPLIED,
+  // The client has acknowledged the backend's answer. From here on a flood cannot evict the flow.
+  FLOW_ESTABLISHED,
+  FLOW_HALF_CLOSED,
+  FLOW_CLOSED,
+};
+
+enum flow_flags : __u16 {
+  FLOW_MASQUERADE = 1 << 0,
+  // It arrived on an uplink, and is answered through the same one.
+  FLOW_FROM_UPLINK = 1 << 1,
+  // It is the node's own, taken on its way out.
+  FLOW_FROM_NODE = 1 << 2,
+  FLOW_SHORT_CUT_ALLOWED = 1 << 3,
+  FLOW_SHORT_CUT = 1 << 4,
+  // The backend has one of the node's own addresses.
+  FLOW_TO_NODE = 1 << 5,
+  // A link that outlives a UDP flow's move, so that answers on their way still arrive.
+  FLOW_RETIRED = 1 << 6,
+};
+
+enum flow_marks : __u8 {
+  MARK_FIN = 1 << 0,
+  // Client only: a SYN arrived in mid-connection, and the backend has said nothing since.
+  MARK_STRAY_SYN = 1 << 1,
+};
+
+// What one end of a TCP connection has sent.
+struct tcp_progress {
+  __u32 next;
+  __u32 acknowledged;
+};
+
+struct connection {
+  // Zero for a flow that is no Service's, and is only here because its port clashed.
+  port_id id;
+  // Not yet added to `traffic`: packets in the top 26 bits, bytes in the rest.
+  __u64 uncounted;
+  struct backend backend;
+  // With `wire_port`, the source on the wire; unset until the first packet leaves.
+  struct address wire_source;
+  // Client first. A stand-in flow keeps the seal of its frontend in the first `next`.
+  struct tcp_progress progress[2];
+  enum flow_marks marks[2];
+  __u8 counted;
+  __u8 pad;
+};
+
+// A later layout may only add fields at the end: see flow/table.h.
+struct flow {
+  // Of the key alone, since the rest changes in place.
+  seal seal;
+  enum role role;
+  enum flow_state state;
+  enum flow_flags flags;
+  instant seen;
+  __u32 arrival_ifindex;
+  __be16 inner_port;
+  __be16 wire_port;
+  union {
+    // ROLE_OWNER
+    struct connection connection;
+    // Every other role
+    struct tuple owner;
+  };
+#ifdef TEST_NEXT_LAYOUT
+  __u64 added_in_next_layout;
+#endif
+};
+
+struct flow_census {
+  // Keys in the flow queue: one for each flow and each retired link.
+  __u64 count;
+};
+
+struct affinity_key {
+  port_id id;
+  struct address client;
+};
+
+struct affinity {
+  instant used;
+  struct backend backend;
+  seal seal;
+};
+
+// Keyed by `struct member_key`. Flows are added as expiry visits them, at least every 10 seconds.
+struct traffic {
+  __u64 connections;
+  __u64 packets;
+  __u64 bytes;
+};
+
+// ---- Observation ----
+
+// What the datapath decided. Each has a counter, and all but the last can be traced.
+enum outcome : __u32 {
+  OUTCOME_FLOW_OPENED,
+  OUTCOME_SOCKET_TRANSLATED,
+  OUTCOME_SHORT_CUT_TAKEN,
+  OUTCOME_FLOW_MOVED,
+  OUTCOME_PORT_REMAPPED,
+  OUTCOME_FLOW_EXPIRED,
+  OUTCOME_FLOW_EVICTED,
+  OUTCOME_FRAGMENT_HELD,
+  OUTCOME_DROP_NO_ENDPOINTS,
+  OUTCOME_DROP_NO_LOCAL_ENDPOINTS,
+  OUTCOME_DROP_SOURCE_RANGE,
+  OUTCOME_DROP_DAMAGED_TABLE,
+  OUTCOME_DROP_FLOW_TABLE_FULL,
+  OUTCOME_DROP_NO_FREE_PORT,
+  OUTCOME_DROP_NO_SOURCE_ADDRESS,
+  OUTCOME_DROP_NO_ROUTE,
+  OUTCOME_DROP_TOO_BIG,
+  OUTCOME_DROP_ICMP_REDIRECT,
+  OUTCOME_DROP_SCTP_FRAGMENT,
+  OUTCOME_DROP_REWRITE_FAILED,
+  OUTCOME_TRACE_LOST,
+  OUTCOME_COUNT,
+};
+
+struct counter {
+  __u64 count;
+};
+
+struct trace_event {
+  instant at;
+  // Zero if no Service is involved.
+  port_id id;
+  // For a socket, the source is the address that affinity goes by, with no port.
+  struct tuple tuple;
+  // All zeros if none was chosen.
+  struct backend backend;
+  enum outcome outcome;
+};
