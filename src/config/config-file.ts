@@ -1,5 +1,5 @@
 // Reads and writes a KubeProxyConfiguration.
-import { parseAllDocuments, stringify } from 'yaml';
+import { dump } from 'js-yaml';
 import { HoldfastError, messageOf } from '../errors.ts';
 import { type GivenFlags, suggestion, wrongValue } from './flags.ts';
 import {
@@ -11,6 +11,7 @@ import {
   type Settings,
 } from './kube-proxy-settings.ts';
 import { duration } from './values.ts';
+import { parseYaml } from './yaml.ts';
 
 const HEADER = { apiVersion: 'kubeproxy.config.k8s.io/v1alpha1', kind: 'KubeProxyConfiguration' };
 
@@ -63,7 +64,7 @@ export function formatConfigFile(settings: Settings): string {
     const value = fileValue(setting, settings[flag]);
     document[first] = second ? { ...(document[first] as object), [second]: value } : value;
   }
-  return stringify(document, { version: '1.1', sortMapEntries: true });
+  return dump(document, { sortKeys: true });
 }
 
 function fileValue({ type }: Setting, value: unknown): unknown {
@@ -72,19 +73,7 @@ function fileValue({ type }: Setting, value: unknown): unknown {
 }
 
 function chooseDocument(content: string, warnings: string[]): Record<string, unknown> {
-  // Kubernetes reads YAML 1.1, in which `yes` is true.
-  const objects = parseAllDocuments(content, { version: '1.1' })
-    .map((document): unknown => {
-      for (const { code, message } of document.errors) {
-        const firstLine = message.replace(/:?\n.*/s, '');
-        if (code !== 'DUPLICATE_KEY') throw new Error(firstLine);
-        warnings.push(`${firstLine}; the last one counts`);
-      }
-      // Going through JSON refuses a document that contains itself.
-      return JSON.parse(JSON.stringify(document.toJS())) as unknown;
-    })
-    .filter(isMapping);
-
+  const objects = parseYaml(content, (warning) => warnings.push(warning)).filter(isMapping);
   const chosen = objects.find(({ kind }) => kind === HEADER.kind) ?? objects[0];
   if (!chosen) throw new Error(`holds no ${HEADER.kind}`);
   if (chosen.kind === 'ConfigMap') {
@@ -130,8 +119,11 @@ function parseField(field: string, raw: unknown): unknown {
   const text = asFlagText(raw, type.shape);
   if (text !== undefined && isPlaceholder(text, setting)) return undefined;
   const value = text === undefined ? undefined : type.parse(text);
-  if (value === undefined) throw new Error(wrongValue(field, raw, type.expected));
-  return value;
+  if (value !== undefined) return value;
+  const quoted = typeof raw === 'string' && ['number', 'boolean'].includes(type.shape);
+  throw new Error(
+    wrongValue(field, raw, quoted ? `${type.expected}, without quotes` : type.expected),
+  );
 }
 
 function asFlagText(raw: unknown, shape: Setting['type']['shape']): string | undefined {

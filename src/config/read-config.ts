@@ -1,6 +1,7 @@
 import { createReadStream } from 'node:fs';
 import { buffer } from 'node:stream/consumers';
 import { HoldfastError, messageOf } from '../errors.ts';
+import { decodeText } from '../source/manifests/documents.ts';
 import { type ConfigFile, parseConfigFile } from './config-file.ts';
 
 /** The most that a ConfigMap can hold. A real file has about 2 KiB. */
@@ -16,10 +17,4 @@ export async function readConfigFile(path: string): Promise<ConfigFile> {
     throw new HoldfastError('bad-input', `${path}: larger than the 1 MiB allowed for --config`);
   }
   return parseConfigFile(path, decodeText(bytes));
-}
-
-function decodeText(bytes: Buffer): string {
-  const mark = bytes.subarray(0, 2).toString('hex');
-  const encoding = mark === 'fffe' ? 'utf-16le' : mark === 'feff' ? 'utf-16be' : 'utf-8';
-  return new TextDecoder(encoding).decode(bytes);
 }

@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import { after, test } from 'node:test';
 import { setTimeout } from 'node:timers/promises';
 import fc from 'fast-check';
-import { stringify } from 'yaml';
+import { dump } from 'js-yaml';
 import { AGENT_FLAGS } from '../../src/config/agent-flags.ts';
 import { formatConfigFile, parseConfigFile } from '../../src/config/config-file.ts';
 import { parseFlags } from '../../src/config/flags.ts';
@@ -106,7 +106,7 @@ test('unknown and repeated keys only warn', () => {
   );
   assert.equal(config.mode, 'nftables');
   assert.deepEqual(warnings, [
-    'c.yaml: Map keys must be unique at line 5, column 1; the last one counts',
+    'c.yaml: line 5: duplicated mapping key; the last one counts',
     'c.yaml: unknown field Mode. Did you mean mode?',
     'c.yaml: unknown field conntrack.foo',
   ]);
@@ -123,7 +123,7 @@ for (const [fields, message] of [
   ['nodePortAddresses: [primary, 10.0.0.0/8]', /nodePortAddresses: .* "primary" alone/],
   ['conntrack: 5', /conntrack: 5 is not valid: expected a section/],
   ['mode: &a [*a]', /c.yaml: .*circular/],
-  ['mode: [', /c.yaml: .* at line 3/],
+  ['mode: [', /c.yaml: line \d: /],
   [
     'detectLocalMode: BridgeInterface',
     /needs --pod-bridge-interface, or detectLocal.bridgeInterface/,
@@ -147,6 +147,7 @@ test('a file reads the same however it was saved', async () => {
   const utf16 = Buffer.from(`\ufeff${clean}`, 'utf16le');
   const saved = [
     clean.replaceAll('\n', '\r\n'),
+    clean.replaceAll('\n', '\r'),
     `\ufeff${clean}`,
     utf16,
     Buffer.from(utf16).swap16(),
@@ -156,6 +157,11 @@ test('a file reads the same however it was saved', async () => {
     writeFileSync(join(folder, 'saved'), content);
     assert.deepEqual(await readConfigFile(join(folder, 'saved')), parseConfigFile('c', clean));
   }
+});
+
+test('aliases that multiply are refused', () => {
+  const levels = Array.from({ length: 40 }, (_, n) => `k${n + 1}: &k${n + 1} [*k${n}, *k${n}]`);
+  assert.throws(() => resolve([], `k0: &k0 x\n${levels.join('\n')}`), /more than 100000 values/);
 });
 
 test('a missing or endless file is refused', async () => {
@@ -196,7 +202,7 @@ test('any value in any field is taken, or refused by name', () => {
   const named = fc.property(field, fc.jsonValue({ maxDepth: 2 }), (path, value) => {
     const fields = path.split('.').reduceRight((inner, key) => ({ [key]: inner }), value);
     try {
-      resolve([], stringify(fields, { version: '1.1' }));
+      resolve([], dump(fields));
     } catch (error) {
       assert.ok(error instanceof HoldfastError, String(error));
       assert.ok(error.message.includes(path) || error.message.includes('no name'), error.message);
