@@ -40,8 +40,8 @@ export function monitorFreshness(source: Source, context: SourceContext): () => 
     reportedStale = stale;
     if (stale) {
       const details = { source: location, ageSeconds: ageSeconds(), cause: lastError };
-      log.warn(details, 'data is stale; traffic follows the last known state');
-    } else log.info({ source: location }, 'data is current again');
+      log.warn(details, 'Data is stale; traffic follows the last known state');
+    } else log.info({ source: location }, 'Data is current again');
   };
   let cancel = clock.after(CHECK_MS, check);
   return () => cancel();

@@ -1,5 +1,4 @@
 import type { AgentConfig } from '../config/agent-config.ts';
-import { HoldfastError } from '../errors.ts';
 import { type Clock, systemClock } from './clock.ts';
 import type { SourceContext } from './context.ts';
 import { monitorFreshness } from './freshness.ts';
@@ -32,5 +31,6 @@ async function openKind(config: AgentConfig['source'], context: SourceContext): 
     const { openManifestSource } = await import('./manifests/manifest-source.ts');
     return openManifestSource(config.directory, context);
   }
-  throw new HoldfastError('usage', 'this build reads only --manifests');
+  const { ApiSource } = await import('./api/api-source.ts');
+  return new ApiSource(config, context);
 }

@@ -76,20 +76,20 @@ export class ManifestFiles {
       content = manifest.content;
       errors = manifest.problems.map(({ line, message }) => `${path}:${line}: ${message}`);
       const kinds = [...manifest.otherKinds];
-      if (kinds.length > 0) log.info({ file: path, kinds }, 'ignoring objects of other kinds');
+      if (kinds.length > 0) log.info({ file: path, kinds }, 'Ignoring objects of other kinds');
     } catch (error) {
       errors = [`${path}: cannot read the file: ${messageOf(error)}`];
     }
 
     if (errors.length === 0) {
-      if (this.#files.get(name)?.error) log.info({ file: path }, 'the manifest is good again');
+      if (this.#files.get(name)?.error) log.info({ file: path }, 'The manifest is good again');
       return { stamp, content, error: undefined, whole: true };
     }
     const before = this.#files.get(name) ?? (await this.#unread(name));
     const outcome = before.whole
       ? 'its last good content keeps serving'
       : 'what it held before is unknown, so a live datapath is left alone until it is fixed';
-    for (const error of errors) log.error(`broken manifest (${outcome}): ${error}`);
+    for (const error of errors) log.error(`Broken manifest (${outcome}): ${error}`);
     return { ...before, stamp, content: mergeContent([before.content, content]), error: errors[0] };
   }
 

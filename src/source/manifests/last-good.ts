@@ -28,7 +28,7 @@ export class LastGood {
       const path = join(this.#copies, name + SUFFIX);
       return (await readSnapshot(path, join(this.#manifests, name)))?.content;
     } catch (error) {
-      this.#log.warn(messageOf(error));
+      this.#log.warn({ cause: messageOf(error) }, 'Ignoring the saved copy of a manifest');
       return undefined;
     }
   }
@@ -41,7 +41,7 @@ export class LastGood {
       .then(() => this.#write())
       .catch((error: unknown) => {
         if (!this.#warned)
-          this.#log.warn(`cannot save copies of the manifests: ${messageOf(error)}`);
+          this.#log.warn(`Cannot save copies of the manifests: ${messageOf(error)}`);
         this.#warned = true;
       });
   }

@@ -1,0 +1,189 @@
+import { setMaxListeners } from 'node:events';
+import type { ApiSourceConfig } from '../../config/agent-config.ts';
+import { jitter, sleep } from '../clock.ts';
+import type { SourceContext } from '../context.ts';
+import { SnapshotKeeper } from '../snapshot/keeper.ts';
+import type { ClusterEvent, Source, SourceStatus } from '../source.ts';
+import { auditForever } from './audit.ts';
+import { ApiClient } from './client.ts';
+import { CLUSTER_IP_ADVICE, Connector } from './connector.ts';
+import { Credentials } from './credentials.ts';
+import { EventSender } from './events.ts';
+import { type ApiMetrics, apiMetrics } from './metrics.ts';
+import { heartbeatSeconds, staleAfterMs } from './pace.ts';
+import { RateLimit } from './rate-limit.ts';
+import { Reflector } from './reflector.ts';
+import { ResourceApi } from './resource-api.ts';
+import { type MirroredResource, type ResourceName, resourcesOf } from './resources.ts';
+import { isApiClusterIP } from './routes.ts';
+
+/** The other watches last up to this many heartbeats, and the nodes are counted half as often. */
+const LONG_WATCH_HEARTBEATS = 10;
+/** As in kube-proxy: how long Services wait for this node's own object. */
+export const NODE_WAIT_MS = 30_000;
+/** How long the API has at start-up before the snapshot stands in, unless it fails sooner. */
+const SNAPSHOT_AFTER_MS = 2000;
+const REPEAT_WARNING_MS = 5 * 60_000;
+const MAX_KEYS_LOGGED = 10;
+
+/** Fills the store from the Kubernetes API. */
+export class ApiSource implements Source {
+  readonly #context: SourceContext;
+  readonly #stopping = new AbortController();
+  readonly #metrics: ApiMetrics;
+  readonly #connector: Connector;
+  readonly #client: ApiClient;
+  readonly #events: EventSender;
+  readonly #snapshot: SnapshotKeeper;
+  readonly #reflectors: Record<ResourceName, Reflector>;
+  readonly #warnedAt = new Map<string, number>();
+  #nodeCount = 1;
+
+  /** Throws if the kubeconfig cannot be used. */
+  constructor(config: ApiSourceConfig, context: SourceContext) {
+    const { clock } = context;
+    const stop = this.#stopping.signal;
+    setMaxListeners(0, stop);
+    const credentials = new Credentials(config, clock);
+    this.#context = context;
+    this.#metrics = apiMetrics(context.registry);
+    this.#connector = new Connector(credentials, context, stop);
+    this.#client = new ApiClient({
+      connector: this.#connector,
+      credentials,
+      rateLimit: new RateLimit(clock, config.qps, config.burst),
+      metrics: this.#metrics,
+      clock,
+    });
+    this.#events = new EventSender(this.#client, context, stop);
+    this.#snapshot = new SnapshotKeeper(context, () => this.#ageMs());
+
+    const resources = resourcesOf(context);
+    const heartbeat = (): number => heartbeatSeconds(this.#nodeCount);
+    const long = (): number => Math.round(jitter(clock, LONG_WATCH_HEARTBEATS * heartbeat()));
+    this.#reflectors = {
+      services: this.#reflect(resources.services, long),
+      endpointslices: this.#reflect(resources.endpointslices, heartbeat),
+      nodes: this.#reflect(resources.nodes, long),
+    };
+    void this.#countNodes(new ResourceApi(this.#client, resources.nodes));
+    void sleep(clock, SNAPSHOT_AFTER_MS, stop).then(() => this.#restoreSnapshot());
+  }
+
+  status(): SourceStatus {
+    const ageMs = this.#ageMs();
+    const lastError = Object.values(this.#reflectors).find(({ failure }) => failure)?.failure;
+    return {
+      kind: 'api',
+      location: this.#connector.server?.origin ?? '',
+      ageMs,
+      stale: ageMs === undefined || ageMs > staleAfterMs(this.#nodeCount),
+      reachable: ageMs !== undefined && lastError === undefined,
+      lastError,
+    };
+  }
+
+  report(event: ClusterEvent): void {
+    this.#events.report(event);
+  }
+
+  async stop(): Promise<void> {
+    this.#stopping.abort();
+    await this.#snapshot.close();
+  }
+
+  #ageMs(): number | undefined {
+    const times = Object.values(this.#reflectors).map(({ currentAt }) => currentAt ?? NaN);
+    const oldest = Math.min(...times);
+    return Number.isNaN(oldest) ? undefined : this.#context.clock.now() - oldest;
+  }
+
+  #reflect(resource: MirroredResource, watchSeconds: () => number): Reflector {
+    const { clock, log } = this.#context;
+    const { mirror } = resource;
+    const labels = { resource: resource.name };
+    const api = new ResourceApi(this.#client, resource);
+    const reflector = new Reflector(api, mirror, clock, watchSeconds);
+    reflector.on('heard', () => {
+      for (const other of Object.values(this.#reflectors)) other.vouch();
+    });
+    reflector.on('listed', () => {
+      this.#metrics.lists.inc(labels);
+      log.debug({ ...labels, objects: mirror.size }, 'Listed');
+      this.#completeIfListed();
+    });
+    reflector.on('failed', (cause) => {
+      this.#warnOfFailure(cause);
+      this.#restoreSnapshot();
+    });
+    const onResult = (wrong: readonly string[]): void => {
+      this.#metrics.audits.inc(labels);
+      this.#metrics.auditRepairs.inc(labels, wrong.length);
+      if (wrong.length === 0) return;
+      const details = { ...labels, count: wrong.length, objects: wrong.slice(0, MAX_KEYS_LOGGED) };
+      log.warn(details, 'An audit found changes that the watch never delivered; listing again');
+    };
+    const nodes = (): number => this.#nodeCount;
+    this.#metrics.auditRepairs.inc(labels, 0);
+    void reflector.run(this.#stopping.signal);
+    void auditForever({ api, mirror, reflector, clock, nodes, onResult }, this.#stopping.signal);
+    return reflector;
+  }
+
+  #hasListed(name: ResourceName): boolean {
+    return this.#reflectors[name].currentAt !== undefined;
+  }
+
+  #completeIfListed(): void {
+    if (!this.#hasListed('services') || !this.#hasListed('endpointslices')) return;
+    if (this.#hasListed('nodes')) {
+      this.#complete();
+      return;
+    }
+    const { signal } = this.#stopping;
+    void sleep(this.#context.clock, NODE_WAIT_MS, signal).then(
+      () => signal.aborted || this.#complete(),
+    );
+  }
+
+  #complete(): void {
+    const { store, log, nodeName } = this.#context;
+    if (store.completeness === 'complete') return;
+    const { server } = this.#connector;
+    const counts = { services: store.services.size, slices: store.slices.size };
+    log.info({ server: server?.origin, ...counts }, 'Listed Services and EndpointSlices');
+    if (!store.node)
+      log.warn({ node: nodeName }, 'Found no Node of this name; check --hostname-override');
+    if (server && isApiClusterIP(server, store)) {
+      log.warn(`After a reboot only the snapshot can lead to the API server: ${CLUSTER_IP_ADVICE}`);
+    }
+    store.completeness = 'complete';
+  }
+
+  #restoreSnapshot(): void {
+    if (!this.#stopping.signal.aborted) this.#snapshot.restore((name) => this.#hasListed(name));
+  }
+
+  /** Three reflectors that retry for ever would otherwise fill the log with one cause. */
+  #warnOfFailure(cause: string): void {
+    const { clock, log } = this.#context;
+    for (const [old, time] of this.#warnedAt) {
+      if (clock.now() - time > REPEAT_WARNING_MS) this.#warnedAt.delete(old);
+    }
+    const kind = cause.replace(/\d{4,}/g, '');
+    if (this.#warnedAt.has(kind)) return;
+    this.#warnedAt.set(kind, clock.now());
+    log.warn({ cause }, 'Cannot follow the API; retrying');
+  }
+
+  /** A read of the storage itself, so it also unmasks a server that has only its cache left. */
+  async #countNodes(api: ResourceApi): Promise<void> {
+    const { clock } = this.#context;
+    const { signal } = this.#stopping;
+    while (!signal.aborted) {
+      this.#nodeCount = Math.max(1, await api.count(signal).catch(() => this.#nodeCount));
+      const periodMs = 2000 * LONG_WATCH_HEARTBEATS * heartbeatSeconds(this.#nodeCount);
+      await sleep(clock, jitter(clock, periodMs), signal);
+    }
+  }
+}

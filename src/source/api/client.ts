@@ -1,0 +1,151 @@
+import type { Clock } from '../clock.ts';
+import type { Connection } from './connection.ts';
+import type { Connector } from './connector.ts';
+import type { Credentials } from './credentials.ts';
+import { Refusal, type Status } from './failures.ts';
+import type { ApiMetrics } from './metrics.ts';
+import type { Patience } from './patience.ts';
+import type { RateLimit } from './rate-limit.ts';
+import type { HttpResponse, Transport } from './transport.ts';
+
+export interface ApiRequest {
+  /** With its query. */
+  readonly path: string;
+  /** Makes the request a POST. */
+  readonly body?: object;
+  /** Makes the request a watch, which may be silent for this long before patience is called on. */
+  readonly watchMs?: number;
+  readonly patience: Patience;
+  readonly signal: AbortSignal;
+  readonly onData?: (chunk: Buffer) => void;
+}
+
+interface ClientParts {
+  readonly connector: Connector;
+  readonly credentials: Credentials;
+  readonly rateLimit: RateLimit;
+  readonly metrics: ApiMetrics;
+  readonly clock: Clock;
+}
+
+const MAX_REFUSAL_BYTES = 16 * 1024;
+/** A balancer may pick a better server for a new connection, but handshakes are not free. */
+const KEEP_FAILING_SERVER_MS = 10_000;
+
+/** Makes single requests. None is retried here, and none is ended while data keeps coming. */
+export class ApiClient {
+  readonly #parts: ClientParts;
+
+  constructor(parts: ClientParts) {
+    this.#parts = parts;
+  }
+
+  async request(request: ApiRequest): Promise<void> {
+    const { connector, credentials, rateLimit, metrics, clock } = this.#parts;
+    const method = request.body ? 'POST' : 'GET';
+    const isWatch = request.watchMs !== undefined;
+    const startedAt = clock.now();
+    const attempt = new AbortController();
+    const abort = (): void => attempt.abort(request.signal.reason);
+    request.signal.addEventListener('abort', abort);
+    let answered = false as boolean;
+    const count = (code: string): void => {
+      answered = true;
+      metrics.requests.inc({ code, method, host: connector.server?.host ?? '' });
+    };
+
+    try {
+      const connection = await connector.connection();
+      if (!isWatch) await rateLimit.take(request.signal);
+      const headers = await credentials.forRequest();
+      request.signal.throwIfAborted();
+      await connection.use(attempt, isWatch, (transport) =>
+        this.#exchange(request, { connection, transport, attempt, headers, count }),
+      );
+      request.patience.sufficed();
+    } catch (error) {
+      if (!answered) count('<error>');
+      throw error;
+    } finally {
+      request.signal.removeEventListener('abort', abort);
+      const labels = { verb: method, host: connector.server?.host ?? '' };
+      if (!isWatch) metrics.requestSeconds.observe(labels, (clock.now() - startedAt) / 1000);
+    }
+  }
+
+  async #exchange(request: ApiRequest, via: Exchange): Promise<void> {
+    const { clock } = this.#parts;
+    const { connection, transport, attempt } = via;
+    const { patience, watchMs = 0 } = request;
+    let quietFrom = clock.now() + watchMs;
+    const checkSilence = (): void => {
+      const leftMs = quietFrom + patience.ms - clock.now();
+      if (leftMs > 0) return void (cancelTimer = clock.after(leftMs, checkSilence));
+      const reason = new Error('the connection is open, but answers do not come through it');
+      patience.ranOut();
+      attempt.abort(reason);
+      connection.retire(reason);
+    };
+    let cancelTimer = clock.after(watchMs + patience.ms, checkSilence);
+
+    try {
+      const response = await transport.send({
+        method: request.body ? 'POST' : 'GET',
+        path: connection.server.pathname.replace(/\/$/, '') + request.path,
+        headers: {
+          ...via.headers,
+          'user-agent': 'holdfast',
+          accept: 'application/json',
+          ...(request.body && { 'content-type': 'application/json' }),
+        },
+        body: request.body && JSON.stringify(request.body),
+        signal: attempt.signal,
+      });
+      via.count(String(response.status));
+      if (response.status >= 300)
+        throw this.#refused(await refusalOf(response), request, connection);
+
+      quietFrom = clock.now() + watchMs;
+      for await (const chunk of response.body) {
+        attempt.signal.throwIfAborted();
+        request.onData?.(chunk as Buffer);
+        quietFrom = Math.max(quietFrom, clock.now());
+      }
+    } finally {
+      cancelTimer();
+    }
+  }
+
+  /** Gives up a connection when another might fare better. */
+  #refused(refusal: Refusal, request: ApiRequest, connection: Connection): Refusal {
+    const { connector, credentials, clock } = this.#parts;
+    const isServerFault = refusal.code >= 500 && !refusal.versionTooLarge && !request.body;
+    const hadItsChance = clock.now() - connection.openedAt > KEEP_FAILING_SERVER_MS;
+    if (refusal.code === 401) credentials.forget();
+    if (refusal.code === 401 || (isServerFault && (connector.hasAlternatives || hadItsChance))) {
+      connection.retire(refusal);
+    }
+    return refusal;
+  }
+}
+
+interface Exchange {
+  readonly connection: Connection;
+  readonly transport: Transport;
+  readonly attempt: AbortController;
+  readonly headers: Record<string, string>;
+  readonly count: (code: string) => void;
+}
+
+async function refusalOf({ status, headers, body }: HttpResponse): Promise<Refusal> {
+  let text = '';
+  for await (const chunk of body) {
+    text += String(chunk);
+    if (text.length > MAX_REFUSAL_BYTES) break;
+  }
+  try {
+    return new Refusal(status, JSON.parse(text) as Status, headers['retry-after']);
+  } catch {
+    return new Refusal(status, { message: text }, headers['retry-after']);
+  }
+}

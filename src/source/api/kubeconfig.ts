@@ -1,0 +1,125 @@
+import { existsSync, readFileSync } from 'node:fs';
+import { isIPv6 } from 'node:net';
+import { dirname, resolve } from 'node:path';
+// The package's index loads every generated API class; this module loads none.
+import {
+  newClusters,
+  newContexts,
+  newUsers,
+  type User,
+} from '@kubernetes/client-node/dist/config_types.js';
+import { load, YAMLException } from 'js-yaml';
+import type { ApiSourceConfig } from '../../config/agent-config.ts';
+import { HoldfastError, messageOf } from '../../errors.ts';
+
+export const SERVICE_ACCOUNT = '/var/run/secrets/kubernetes.io/serviceaccount';
+
+export interface TlsSettings {
+  readonly ca?: Buffer;
+  readonly cert?: Buffer | string;
+  readonly key?: Buffer | string;
+  readonly rejectUnauthorized?: boolean;
+  readonly servername?: string;
+}
+
+/** Where the API server is and how to talk to it, as the files say at this moment. */
+export interface Profile {
+  readonly servers: readonly URL[];
+  /** True if the only address known is the one that the kubelet gives every pod. */
+  readonly inCluster: boolean;
+  readonly tls: TlsSettings;
+  readonly user: User | undefined;
+  readonly tokenFile: string | undefined;
+}
+
+interface RawKubeconfig {
+  readonly clusters?: unknown;
+  readonly contexts?: unknown;
+  readonly users?: readonly { name: string; user?: { tokenFile?: string } }[];
+  readonly 'current-context'?: string;
+}
+
+export function loadProfile(config: ApiSourceConfig, env = process.env): Profile {
+  const masters = config.masters.map(parseServer);
+  if (config.kubeconfig === undefined) return serviceAccountProfile(masters, env);
+  try {
+    return kubeconfigProfile(config.kubeconfig, masters);
+  } catch (error) {
+    // A YAML error's own message quotes the file, and the file holds secrets.
+    const reason =
+      error instanceof YAMLException ? error.message.replace(/\n.*/s, '') : messageOf(error);
+    throw new HoldfastError(
+      'bad-input',
+      `cannot use the kubeconfig ${config.kubeconfig}: ${reason}`,
+    );
+  }
+}
+
+function kubeconfigProfile(path: string, masters: URL[]): Profile {
+  const raw = (load(readFileSync(path, 'utf8')) ?? {}) as RawKubeconfig;
+  const context = named(newContexts(raw.contexts), raw['current-context'], 'current context');
+  const cluster = named(newClusters(raw.clusters), context.cluster, 'cluster');
+  const user = context.user ? named(newUsers(raw.users), context.user, 'user') : undefined;
+  if (cluster.proxyUrl) throw new Error('proxy-url is not supported; name the server directly');
+  if (user?.authProvider) throw new Error('auth-provider is not supported; use exec or tokenFile');
+
+  const beside = (file: string): string => resolve(dirname(path), file);
+  const pem = (data: string | undefined, file: string | undefined): Buffer | undefined => {
+    if (data) return Buffer.from(data, 'base64');
+    return file ? readFileSync(beside(file)) : undefined;
+  };
+  // The library overlooks `tokenFile`, which is what kubeadm writes.
+  const tokenFile = raw.users?.find(({ name }) => name === user?.name)?.user?.tokenFile;
+  const exec = user?.exec as { command?: string } | undefined;
+  if (exec?.command?.includes('/')) exec.command = beside(exec.command);
+  return {
+    servers: masters.length > 0 ? masters : [parseServer(cluster.server)],
+    inCluster: false,
+    tls: {
+      ca: pem(cluster.caData, cluster.caFile),
+      cert: pem(user?.certData, user?.certFile),
+      key: pem(user?.keyData, user?.keyFile),
+      rejectUnauthorized: !cluster.skipTLSVerify,
+      servername: cluster.tlsServerName,
+    },
+    user,
+    tokenFile: tokenFile ? beside(tokenFile) : undefined,
+  };
+}
+
+function serviceAccountProfile(masters: URL[], env: NodeJS.ProcessEnv): Profile {
+  const { KUBERNETES_SERVICE_HOST: host, KUBERNETES_SERVICE_PORT: port = '443' } = env;
+  const inCluster = masters.length === 0;
+  if (inCluster && !host) {
+    const advice = 'pass --kubeconfig FILE or --master URL, or --manifests DIR to run without one';
+    throw new HoldfastError('usage', `no API server is known: ${advice}`);
+  }
+  const [ca, token] = [`${SERVICE_ACCOUNT}/ca.crt`, `${SERVICE_ACCOUNT}/token`];
+  return {
+    servers:
+      host && inCluster ? [parseServer(`${isIPv6(host) ? `[${host}]` : host}:${port}`)] : masters,
+    inCluster,
+    tls: { ca: existsSync(ca) ? readFileSync(ca) : undefined },
+    user: undefined,
+    tokenFile: existsSync(token) ? token : undefined,
+  };
+}
+
+function named<T extends { name: string }>(
+  entries: T[],
+  name: string | undefined,
+  what: string,
+): T {
+  const entry = entries.find((candidate) => candidate.name === name);
+  if (entry) return entry;
+  throw new Error(
+    name ? `its ${what} ${JSON.stringify(name)} is not defined` : `it has no ${what}`,
+  );
+}
+
+function parseServer(text: string): URL {
+  const url = text.includes('://') ? text : `https://${text}`;
+  if (URL.canParse(url) && /^https?:/i.test(url)) return new URL(url);
+  const message = `the API server address ${JSON.stringify(text)} is not like https://host:6443`;
+  throw new HoldfastError('usage', message);
+}

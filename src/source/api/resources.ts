@@ -1,0 +1,54 @@
+import type { SourceContext } from '../context.ts';
+import type { Node } from '../objects.ts';
+import { Collection } from '../store.ts';
+import { EXCLUDING_LABELS, keyOf } from '../trim/common.ts';
+import { trimNode } from '../trim/node.ts';
+import { trimService } from '../trim/service.ts';
+import { trimSlice } from '../trim/slice.ts';
+import { CollectionMirror, type Keyed, type Mirror } from './mirror.ts';
+import type { Resource } from './resource-api.ts';
+
+export interface MirroredResource extends Resource {
+  readonly mirror: Mirror;
+}
+
+export type ResourceName = 'services' | 'endpointslices' | 'nodes';
+
+/** What a proxy watches, and where in the store each goes. */
+export function resourcesOf(context: SourceContext): Record<ResourceName, MirroredResource> {
+  const { store, nodeName } = context;
+  const logFor = (kind: string): SourceContext['log'] => context.log.child({ kind });
+  const labelSelector = EXCLUDING_LABELS.map((label) => `!${label}`).join(',');
+  const nodes = new Collection<Keyed & { node: Node }>((_, after) => {
+    // The machine and its pods outlive the object, so what it last said still holds.
+    if (after) store.node = after.node;
+    else context.log.warn({ node: nodeName }, 'This Node was deleted; carrying on as before');
+  });
+  return {
+    services: {
+      name: 'services',
+      root: '/api/v1',
+      namespaced: true,
+      selectors: { labelSelector, fieldSelector: 'spec.clusterIP!=None' },
+      mirror: new CollectionMirror(store.services, trimService, logFor('Service')),
+    },
+    endpointslices: {
+      name: 'endpointslices',
+      root: '/apis/discovery.k8s.io/v1',
+      namespaced: true,
+      selectors: { labelSelector },
+      mirror: new CollectionMirror(store.slices, trimSlice, logFor('EndpointSlice')),
+    },
+    nodes: {
+      name: 'nodes',
+      root: '/api/v1',
+      namespaced: false,
+      selectors: { fieldSelector: `metadata.name=${nodeName}` },
+      mirror: new CollectionMirror(
+        nodes,
+        (raw) => ({ key: keyOf(raw), node: trimNode(raw) }),
+        logFor('Node'),
+      ),
+    },
+  };
+}
