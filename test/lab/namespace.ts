@@ -14,33 +14,42 @@ import { eventually } from './wait.ts';
 
 const JOIN_CGROUP = 'echo $$ >"$0/cgroup.procs" && exec "$@"';
 
+const DEFAULT_SETTINGS = {
+  // A new namespace inherits these from the machine, and tests must not depend on the machine.
+  'net.ipv4.ip_forward': 0,
+  'net.ipv4.conf.all.rp_filter': 0,
+  'net.ipv4.conf.default.rp_filter': 0,
+  // Addresses work at once, and no ICMP error is held back because another test caused one.
+  'net.ipv6.conf.default.accept_dad': 0,
+  'net.ipv4.icmp_ratemask': 0,
+  'net.ipv6.icmp.ratemask': 255,
+};
+
 /** A network namespace, and the cgroup that its processes run in. */
 export class Namespace {
   readonly name: string;
+  /** The name that `ip netns` knows. It differs from `name` when the network is another's. */
+  readonly netns: string;
   readonly path: string;
   readonly cgroup: string;
 
-  private constructor(name: string, parentCgroup: string) {
+  protected constructor(name: string, parentCgroup = CGROUP_ROOT, netns = name) {
     this.name = name;
-    this.path = join('/run/netns', name);
+    this.netns = netns;
+    this.path = join('/run/netns', netns);
     this.cgroup = join(parentCgroup, name);
   }
 
-  static async create(name: string, parentCgroup = CGROUP_ROOT): Promise<Namespace> {
-    const namespace = new Namespace(name, parentCgroup);
-    await run(['ip', 'netns', 'add', name]);
-    mkdirSync(namespace.cgroup);
-    await Promise.all([
-      namespace.ip('link set lo up'),
-      // New namespaces inherit IPv4 settings from the machine; tests must not depend on those.
-      namespace.sysctl({
-        'net.ipv4.ip_forward': 0,
-        'net.ipv4.conf.all.rp_filter': 0,
-        'net.ipv4.conf.default.rp_filter': 0,
-        'net.ipv6.conf.default.accept_dad': 0,
-      }),
-    ]);
-    return namespace;
+  static create(name: string, parentCgroup?: string): Promise<Namespace> {
+    return new Namespace(name, parentCgroup).open();
+  }
+
+  protected async open(): Promise<this> {
+    mkdirSync(this.cgroup);
+    if (this.netns !== this.name) return this;
+    await run(['ip', 'netns', 'add', this.netns]);
+    await Promise.all([this.ip('link set lo up'), this.sysctl(DEFAULT_SETTINGS)]);
+    return this;
   }
 
   /** The command line that runs `command` in here. The process keeps its ID throughout. */
@@ -65,7 +74,7 @@ export class Namespace {
 
   /** Runs `ip` commands in order: `ip('link add br0 type bridge', 'link set br0 up')`. */
   ip(...commands: string[]): Promise<string> {
-    return run(['ip', '-netns', this.name, '-batch', '-'], { input: commands.join('\n') + '\n' });
+    return run(['ip', '-netns', this.netns, '-batch', '-'], { input: commands.join('\n') + '\n' });
   }
 
   /** Loads an nftables script. */
@@ -85,7 +94,7 @@ export class Namespace {
   async destroy(): Promise<void> {
     writeFileSync(join(this.cgroup, 'cgroup.kill'), '1');
     await eventually(() => rmdirSync(this.cgroup), { intervalMs: 5 });
-    await run(['ip', 'netns', 'delete', this.name]);
+    if (this.netns === this.name) await run(['ip', 'netns', 'delete', this.netns]);
   }
 }
 

@@ -18,10 +18,14 @@ export class ApiClient {
 
   /** Creates the object or makes it equal to this one, status included. Returns it as stored. */
   async apply<T extends ApiObject>(object: T): Promise<T> {
-    const send = (path: string): Promise<T> =>
-      this.request('PATCH', `${path}?fieldManager=lab&force=true`, object, 'apply-patch+yaml');
-    const stored = await send(pathOf(object));
-    return object.status ? send(`${pathOf(object)}/status`) : stored;
+    const { status, ...rest } = object;
+    const path = pathOf(object);
+    const query = '?fieldManager=lab&force=true';
+    const stored = await this.request<T>('PATCH', path + query, rest, 'apply-patch+yaml');
+    // Server-side apply refuses a Node with two addresses of one type.
+    return status
+      ? this.request('PATCH', `${path}/status`, { status }, 'merge-patch+json')
+      : stored;
   }
 
   get<T extends ApiObject>(object: T): Promise<T> {

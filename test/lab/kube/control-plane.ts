@@ -1,5 +1,5 @@
 import { readFileSync } from 'node:fs';
-import { ROUTER, SERVICE_CIDRS } from '../addresses.ts';
+import { SANDBOX_ADDRESS, SERVICE_CIDRS } from '../addresses.ts';
 import { Daemon } from '../process.ts';
 import { ApiClient } from './client.ts';
 import {
@@ -14,7 +14,7 @@ import { Etcd } from './etcd.ts';
 /** The serving certificate is good for these. */
 export const API_HOSTS = [
   ...['localhost', 'api.lab.test', '::1', '127.0.0.1', '127.0.0.2', '127.0.0.3', '10.96.0.1'],
-  ...Object.values(ROUTER),
+  ...Object.values(SANDBOX_ADDRESS),
 ];
 
 const START_TIMEOUT_MS = 180_000;
@@ -72,7 +72,7 @@ export class ControlPlane {
       'kube-apiserver',
       `--etcd-servers=${this.etcd.url}`,
       `--secure-port=${this.port}`,
-      `--advertise-address=${ROUTER.IPv4}`,
+      `--advertise-address=${SANDBOX_ADDRESS.IPv4}`,
       `--tls-cert-file=${this.certificates.certFile}`,
       `--tls-private-key-file=${this.certificates.keyFile}`,
       `--token-auth-file=${this.accounts.tokenAuthFile}`,

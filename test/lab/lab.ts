@@ -1,0 +1,157 @@
+import { ControlPlane } from './kube/control-plane.ts';
+import type { ApiObject } from './kube/objects.ts';
+import { disableOffloads } from './links.ts';
+import { Marker } from './marker.ts';
+import type { Namespace } from './namespace.ts';
+import { type Network, NETWORK_STYLES } from './networks/index.ts';
+import { LabNode, Pod, type PodOptions } from './node.ts';
+import type { ProxyKind } from './proxies/proxy.ts';
+import { Outsider, Router } from './router.ts';
+import { type ExposeOptions, LabService } from './service.ts';
+import { ApiSource, type LabSource, ManifestSource } from './sources.ts';
+
+export interface LabOptions {
+  /** Two by default, named `node1` and `node2`. */
+  readonly nodes?: number;
+  readonly network?: Network;
+  /** `api` by default. Manifests start sooner; a control plane can be lent to several labs. */
+  readonly source?: 'api' | 'manifests' | ControlPlane;
+  /** Holdfast by default, or whatever `LAB_PROXY` names. */
+  readonly proxy?: ProxyKind;
+  readonly flags?: readonly string[];
+  /** Turn off to have each veth compute and verify checksums. */
+  readonly offloads?: boolean;
+}
+
+/** A small dual-stack cluster made of network namespaces. One can exist at a time. */
+export class Lab {
+  readonly nodes: LabNode[] = [];
+  readonly router: Router;
+  readonly source: LabSource;
+  readonly network: Network;
+  readonly #offloads: boolean;
+  readonly #marker: Marker;
+  readonly #guests = new Set<Namespace>();
+  #outsiders = 0;
+  #services = 0;
+
+  private constructor(router: Router, source: LabSource, options: LabOptions) {
+    this.router = router;
+    this.source = source;
+    this.network = options.network ?? 'routed';
+    this.#offloads = options.offloads ?? true;
+    this.#marker = new Marker(source, router);
+  }
+
+  static async start(options: LabOptions = {}): Promise<Lab> {
+    const [router, source] = await Promise.all([Router.start(), openSource(options.source)]);
+    const lab = new Lab(router, source, options);
+    await router.serve();
+    for (let count = options.nodes ?? 2; count > 0; count--) await lab.addNode();
+    const proxy = options.proxy ?? (process.env.LAB_PROXY as ProxyKind | undefined) ?? 'holdfast';
+    await lab.useProxy(proxy, options.flags);
+    return lab;
+  }
+
+  get controlPlane(): ControlPlane {
+    if (this.source instanceof ApiSource) return this.source.plane;
+    throw new Error('This lab runs on manifests, and has no control plane');
+  }
+
+  get manifests(): ManifestSource {
+    if (this.source instanceof ManifestSource) return this.source;
+    throw new Error('This lab runs on an API server, and has no manifests');
+  }
+
+  /** Adds a node with no proxy. */
+  async addNode(): Promise<LabNode> {
+    const style = NETWORK_STYLES[this.network];
+    const number = this.nodes.length + 1;
+    const node = await LabNode.start(`node${number}`, number, this.router, this.source);
+    await style.setUp(node, this.router);
+    for (const peer of this.nodes)
+      await Promise.all([style.join(node, peer), style.join(peer, node)]);
+    await this.#applyOffloads(node, this.router, this.router.portOf([node, 'eth0']));
+    this.nodes.push(node);
+    return node;
+  }
+
+  /**
+   * Adds a pod that serves on port 8080, unless `serve` is false. If its node's proxy is running,
+   * this returns once the pod can use Services.
+   */
+  async addPod(
+    name: string,
+    node: LabNode,
+    options: PodOptions & { serve?: boolean } = {},
+  ): Promise<Pod> {
+    const pod = await Pod.start(name, node, options);
+    this.#guests.add(pod);
+    if (!options.hostNetwork) {
+      await NETWORK_STYLES[this.network].attach(pod);
+      await this.#applyOffloads(pod, node, pod.device);
+    }
+    if (options.serve ?? true) await pod.serve();
+    if (node.hasProxy) await this.#marker.waitUntilServed(pod);
+    return pod;
+  }
+
+  /** Adds a host outside the cluster that serves on port 8080, and enters the cluster by `via`. */
+  async addOutsider(name: string, via = this.nodes[0]): Promise<Outsider> {
+    const outsider = await Outsider.start(name, ++this.#outsiders, this.router);
+    this.#guests.add(outsider);
+    await this.#applyOffloads(outsider, this.router, this.router.portOf([outsider, 'eth0']));
+    await Promise.all([via && outsider.routeVia(via), outsider.serve()]);
+    return outsider;
+  }
+
+  /** Deletes a pod or an outsider, with its processes and its link. */
+  async remove(guest: Pod | Outsider): Promise<void> {
+    this.#guests.delete(guest);
+    await guest.destroy();
+  }
+
+  /** Creates a Service, and returns once every running proxy serves it. */
+  async expose(name: string, options: ExposeOptions = {}): Promise<LabService> {
+    const exposed = new LabService(name, ++this.#services, this);
+    await exposed.update(options);
+    return exposed;
+  }
+
+  /** Writes objects in order, without waiting for the proxies. */
+  async apply(...objects: ApiObject[]): Promise<void> {
+    for (const object of objects) await this.source.apply(object);
+  }
+
+  async delete(...objects: ApiObject[]): Promise<void> {
+    for (const object of objects) await this.source.delete(object);
+  }
+
+  /** Waits until every running proxy has applied the Services and slices written so far. */
+  synced(): Promise<void> {
+    return this.#marker.catchUp(() => this.nodes.filter((node) => node.hasProxy));
+  }
+
+  /** Wipes out every node's proxy and starts another. For a live change, use the nodes' own. */
+  async useProxy(kind: ProxyKind, flags?: readonly string[]): Promise<void> {
+    await Promise.all(this.nodes.map((node) => node.useProxy(kind, flags)));
+  }
+
+  /** Needed only before another lab starts in the same file: the sandbox cleans up on exit. */
+  async stop(): Promise<void> {
+    await Promise.all([...this.#guests].map((guest) => guest.destroy()));
+    await Promise.all([...this.nodes, this.router].map((host) => host.destroy()));
+    await this.source.close();
+  }
+
+  async #applyOffloads(host: Namespace, far: Namespace, farDevice: string): Promise<void> {
+    if (this.#offloads) return;
+    await Promise.all([disableOffloads([host, 'eth0']), disableOffloads([far, farDevice])]);
+  }
+}
+
+async function openSource(source: LabOptions['source'] = 'api'): Promise<LabSource> {
+  if (source === 'manifests') return new ManifestSource();
+  if (source === 'api') return new ApiSource(await ControlPlane.start(), false);
+  return new ApiSource(source, true);
+}

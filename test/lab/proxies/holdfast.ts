@@ -1,0 +1,50 @@
+import { rmSync } from 'node:fs';
+import { join } from 'node:path';
+import type { LabNode } from '../node.ts';
+import { type Command, type Result, run } from '../process.ts';
+import { PROJECT_ROOT, scratchDirectory } from '../sandbox.ts';
+import { waitFor } from '../wait.ts';
+import { ProxyProcess } from './proxy.ts';
+
+export class Holdfast extends ProxyProcess {
+  /** How to run the `holdfast` command. Replace it to test another build. */
+  program: Command = [process.execPath, join(PROJECT_ROOT, 'dist/cli/main.js')];
+  readonly bpfRoot: string;
+  readonly stateDir = scratchDirectory('state');
+  readonly apiSocket = join(scratchDirectory('api'), 'api.sock');
+
+  constructor(node: LabNode, bpfRoot: string) {
+    super('holdfast', node);
+    this.bpfRoot = bpfRoot;
+  }
+
+  /** Runs another subcommand on this node: `cli('map', 'dump', 'services')`. */
+  cli(...args: string[]): Promise<Result> {
+    return this.node.attempt([...this.program, ...args, ...this.#locations()]);
+  }
+
+  async remove(): Promise<void> {
+    if (!(await this.kill())) return;
+    for (const path of [join(this.bpfRoot, 'holdfast'), this.stateDir]) {
+      rmSync(path, { recursive: true, force: true });
+    }
+    // A link detaches a moment after its pin goes.
+    const attached = (): Promise<string> => run(['bpftool', 'cgroup', 'show', this.node.cgroup]);
+    await waitFor('programs to detach', async () => (await attached()) === '');
+  }
+
+  protected command(): Command {
+    const own = [`--cgroup-root=${this.node.cgroup}`, `--state-dir=${this.stateDir}`];
+    return [...this.program, 'agent', ...this.#locations(), ...own];
+  }
+
+  protected async isReady(): Promise<boolean> {
+    const { status, body } = await this.node.get('http://127.0.0.1:10256/readyz');
+    if (status !== 200) throw new Error(`/readyz says ${status} ${body}`);
+    return true;
+  }
+
+  #locations(): string[] {
+    return [`--bpf-root=${this.bpfRoot}`, `--api-socket=${this.apiSocket}`];
+  }
+}

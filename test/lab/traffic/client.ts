@@ -1,0 +1,137 @@
+// The test client: one socket, on which requests are made one after another and never repeated.
+import { randomBytes } from 'node:crypto';
+import { createSocket } from 'node:dgram';
+import { connect, isIPv6 } from 'node:net';
+import { createInterface } from 'node:readline';
+import { parseAddress } from '../../../src/net/address.ts';
+import type {
+  Outcome,
+  ProbeOptions,
+  RequestOptions,
+  SocketOptions,
+  Target,
+  Verdict,
+} from './types.ts';
+
+const DEFAULT_TIMEOUT_MS = 10_000;
+const ID_LENGTH = 16;
+
+const VERDICTS: Readonly<Record<string, Verdict>> = {
+  ECONNREFUSED: 'refused',
+  EPERM: 'dropped',
+  ETIMEDOUT: 'dropped',
+  EHOSTUNREACH: 'unreachable',
+  ENETUNREACH: 'unreachable',
+  EACCES: 'unreachable',
+  EMSGSIZE: 'too-big',
+};
+
+interface Wire {
+  send(line: string): void;
+  close(): void;
+}
+
+export class Client {
+  readonly #wire: Wire;
+  #pending: { line: string; settle(outcome: Outcome): void } | undefined;
+  /** A failure that came between requests, or that has ended the socket for good. */
+  #failure: { outcome: Outcome; final: boolean } | undefined;
+
+  constructor(target: Target, options: SocketOptions) {
+    this.#wire =
+      target.protocol === 'TCP' ? this.#openTcp(target, options) : this.#openUdp(target, options);
+  }
+
+  request(options: RequestOptions): Promise<Outcome> {
+    const { bytes = ID_LENGTH, timeoutMs = DEFAULT_TIMEOUT_MS } = options;
+    if (this.#pending) throw new Error('The previous request on this socket is still waiting');
+    const failure = this.#failure;
+    if (failure) {
+      if (!failure.final) this.#failure = undefined;
+      return Promise.resolve(failure.outcome);
+    }
+    return new Promise((resolve) => {
+      const line = randomBytes(bytes).toString('base64').slice(0, bytes);
+      const settle = (outcome: Outcome): void => {
+        if (this.#pending?.line !== line) return;
+        clearTimeout(timer);
+        this.#pending = undefined;
+        resolve(outcome);
+      };
+      // After a stall, timers run before sockets are read: give a waiting reply its turn.
+      const timer = setTimeout(() => setImmediate(settle, { verdict: 'dropped' }), timeoutMs);
+      this.#pending = { line, settle };
+      this.#wire.send(line);
+    });
+  }
+
+  close(): void {
+    this.#wire.close();
+  }
+
+  #receive(reply: string): void {
+    const [backend, source, sourcePort, echo = ''] = reply.split(' ');
+    const pending = this.#pending;
+    if (!pending || !pending.line.startsWith(echo.slice(0, ID_LENGTH))) return; // A late reply.
+    pending.settle(
+      echo === pending.line
+        ? { verdict: 'answered', backend, source, sourcePort: Number(sourcePort) }
+        : { verdict: 'garbled', error: 'the payload was damaged' },
+    );
+  }
+
+  #fail(outcome: Outcome, final: boolean): void {
+    if (final || !this.#pending) this.#failure ??= { outcome, final };
+    this.#pending?.settle(outcome);
+  }
+
+  #openTcp({ address, port }: Target, { localAddress, localPort }: SocketOptions): Wire {
+    const socket = connect({ host: address, port, localAddress, localPort, noDelay: true });
+    socket.on('error', (error) => this.#fail(outcomeOf(error), true));
+    socket.on('end', () => this.#fail({ verdict: 'reset', error: 'closed by the peer' }, true));
+    createInterface({ input: socket })
+      .on('error', () => {})
+      .on('line', (line) => this.#receive(line));
+    return { send: (line) => socket.write(`${line}\n`), close: () => socket.destroy() };
+  }
+
+  #openUdp({ address, port }: Target, options: SocketOptions): Wire {
+    const socket = createSocket(isIPv6(address) ? 'udp6' : 'udp4');
+    socket.on('error', (error) => this.#fail(outcomeOf(error), false));
+    socket.on('message', (message, peer) => {
+      if (parseAddress(peer.address) === parseAddress(address) && peer.port === port) {
+        this.#receive(message.toString());
+      } else {
+        this.#fail({ verdict: 'garbled', error: `reply from ${peer.address} ${peer.port}` }, false);
+      }
+    });
+    const ready = new Promise<void>((resolve) => {
+      socket.bind(options.localPort, options.localAddress, () => {
+        if (options.unconnected) return resolve();
+        socket.connect(port, address, (error?: Error) => {
+          if (error) this.#fail(outcomeOf(error), true);
+          else resolve();
+        });
+      });
+    });
+    // Netfilter says EPERM both when it drops and when it rejects; only what follows tells which.
+    const sent = (error: NodeJS.ErrnoException | null): void => {
+      if (error && error.code !== 'EPERM') this.#fail(outcomeOf(error), false);
+    };
+    const send = (line: string): void =>
+      options.unconnected ? socket.send(line, port, address, sent) : socket.send(line, sent);
+    return { send: (line) => void ready.then(() => send(line)), close: () => socket.close() };
+  }
+}
+
+/** One request on a socket of its own. */
+export async function probe(target: Target, options: ProbeOptions): Promise<Outcome> {
+  const client = new Client(target, options);
+  const outcome = await client.request(options);
+  client.close();
+  return outcome;
+}
+
+function outcomeOf({ code = 'unknown' }: NodeJS.ErrnoException): Outcome {
+  return { verdict: VERDICTS[code] ?? 'reset', error: code };
+}
