@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.20)
+project(holdfast CXX)
+
+function(require found what package)
+  if(NOT found)
+    message(FATAL_ERROR "Holdfast needs ${what} to build. On Debian: apt-get install ${package}")
+  endif()
+endfunction()
+
+find_program(BPF_CLANG NAMES clang-19 clang-22 clang-21 clang-20 clang-18 clang)
+find_program(BPF_STRIP NAMES llvm-strip-19 llvm-strip)
+find_library(LIBBPF bpf)
+find_path(LIBBPF_INCLUDE bpf/libbpf.h)
+require("${BPF_CLANG}" "clang" clang-19)
+require("${LIBBPF}" "libbpf 1.1 or later" libbpf-dev)
+require("${LIBBPF_INCLUDE}" "libbpf's headers" libbpf-dev)
+
+# ---- The addon ----
+
+file(GLOB ADDON_SOURCES CONFIGURE_DEPENDS addon/*.cc)
+add_library(holdfast MODULE ${ADDON_SOURCES})
+# Parsing napi.h is most of the compile time, so parse it once.
+set_target_properties(holdfast PROPERTIES
+  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+  PREFIX "" SUFFIX ".node" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}"
+  CXX_VISIBILITY_PRESET hidden)
+target_compile_features(holdfast PRIVATE cxx_std_20)
+target_compile_definitions(holdfast PRIVATE NAPI_VERSION=8 NAPI_CPP_EXCEPTIONS)
+target_compile_options(holdfast PRIVATE -O2 -Wall -Wextra -Werror)
+target_include_directories(holdfast SYSTEM PRIVATE ${CMAKE_JS_INC} ${LIBBPF_INCLUDE})
+find_package(Threads REQUIRED)
+target_link_libraries(holdfast PRIVATE ${LIBBPF} Threads::Threads)
+
+# ---- The BPF programs ----
+
+set(BPF_FLAGS -target bpf -mcpu=v3 -std=gnu2x -O2 -g -Wall -Wextra -Werror
+  -idirafter ${LIBBPF_INCLUDE} -idirafter /usr/include/${CMAKE_CXX_LIBRARY_ARCHITECTURE}
+  # The object's hash is its build id, so it must not depend on where it was built.
+  -ffile-prefix-map=${CMAKE_SOURCE_DIR}=.)
+
+function(bpf_object name source)
+  if(BPF_STRIP)
+    set(strip COMMAND ${BPF_STRIP} --strip-debug ${name}.bpf.o)
+  endif()
+  add_custom_command(OUTPUT ${name}.bpf.o
+    COMMAND ${BPF_CLANG} ${BPF_FLAGS} ${ARGN} -MD -MF ${name}.d
+      -c ${CMAKE_SOURCE_DIR}/${source} -o ${name}.bpf.o
+    ${strip}
+    DEPENDS ${source} DEPFILE ${name}.d VERBATIM)
+endfunction()
+
+bpf_object(holdfast bpf/holdfast.bpf.c)
+add_custom_target(programs ALL DEPENDS holdfast.bpf.o)

@@ -1,0 +1,16 @@
+// The system calls that Node lacks. src/datapath/kernel/addon.ts declares and describes each one.
+#include "support.h"
+
+static Napi::Object initialize(Napi::Env /*env*/, Napi::Object exports) {
+  holdfast::defineHeartbeat(exports);
+  holdfast::defineLinks(exports);
+  holdfast::defineMaps(exports);
+  holdfast::defineNetlink(exports);
+  holdfast::defineObjects(exports);
+  holdfast::definePrograms(exports);
+  holdfast::defineRing(exports);
+  holdfast::defineSystem(exports);
+  return exports;
+}
+
+NODE_API_MODULE(holdfast, initialize)

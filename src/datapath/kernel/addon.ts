@@ -1,0 +1,143 @@
+// The native addon, as it is. Descriptors are plain numbers, which the caller must close. A failed
+// call throws an Error with the errno's name as `code`, and with libbpf's warnings as `detail`.
+import { createRequire } from 'node:module';
+import { fileURLToPath } from 'node:url';
+import { HoldfastError, messageOf } from '../../errors.ts';
+
+export interface MapShape {
+  /** As bpftool names it: `hash`, `percpu_array`. */
+  readonly type: string;
+  readonly keySize: number;
+  readonly valueSize: number;
+  readonly maxEntries: number;
+  readonly flags: number;
+}
+
+export interface MapInfo extends MapShape {
+  readonly id: number;
+  /** The bytes of one entry's value in a batch: for a per-CPU map, those of all CPUs. */
+  readonly valueStride: number;
+}
+
+/** Keys, and their values in the same order, each packed end to end. */
+export interface Batch {
+  readonly keys: Buffer;
+  readonly values: Buffer;
+}
+
+export interface ProgramInfo {
+  readonly id: number;
+  readonly type: string;
+  /** A hash of the instructions. */
+  readonly tag: Buffer;
+  /** In seconds. */
+  readonly loadedAtUptime: number;
+  readonly instructions: number;
+  readonly verifiedInstructions: number;
+  readonly jitedBytes: number;
+}
+
+export interface RunResult {
+  readonly verdict: number;
+  readonly data: Buffer;
+  /** Empty unless a context was passed in. */
+  readonly context: Buffer;
+  /** The mean time of one run. */
+  readonly nanoseconds: number;
+}
+
+export interface LinkInfo {
+  readonly id: number;
+  readonly programId: number;
+  /** An ifindex or a cgroup id; zero once the link is detached. */
+  readonly target: number;
+}
+
+export interface ObjectDescription {
+  /** Without the maps that stand for .rodata and other sections. */
+  readonly maps: Readonly<Record<string, MapShape>>;
+  readonly enumerators: Readonly<Record<string, number>>;
+}
+
+export interface Ring {
+  /** The records that have arrived, end to end. Never waits. */
+  drain(): Buffer;
+  close(): void;
+}
+
+/** Keep it for as long as the work should go on: collecting it stops the work too. */
+export type Stop = () => void;
+
+type RunArguments = [fd: number, data: Buffer, context: Buffer | undefined, repeat: number];
+
+interface Addon {
+  mapInfo(fd: number): MapInfo;
+  mapLookup(fd: number, key: Buffer): Buffer | undefined;
+  /** Writes in order. An error has `written`, the number of entries before the one refused. */
+  mapUpdate(fd: number, keys: Buffer, values: Buffer): void;
+  /** Deletes in order, passing over keys that are not there. */
+  mapDelete(fd: number, keys: Buffer): void;
+  /** The last batch has no cursor. */
+  mapRead(
+    fd: number,
+    cursor: Buffer | undefined,
+    limit: number,
+  ): Promise<Batch & { cursor: Buffer | undefined }>;
+  mapCount(fd: number): Promise<number>;
+  ringOpen(fd: number): Ring;
+  /** Keeps writing CLOCK_MONOTONIC, in nanoseconds, to the first element of an array. */
+  startHeartbeat(fd: number, periodMs: number): Stop;
+
+  objectDescribe(elf: Buffer): ObjectDescription;
+  objectLoad(
+    elf: Buffer,
+    sizes: Readonly<Record<string, number>>,
+    reusedMaps: Readonly<Record<string, number>>,
+    constants: Readonly<Record<string, Buffer>>,
+  ): Promise<{ maps: Record<string, number>; programs: Record<string, number> }>;
+  /** Looks in the kernel's BTF, and in the module's if that is loaded. */
+  kernelHasFunction(name: string, module: string): Promise<boolean>;
+
+  programInfo(fd: number): ProgramInfo;
+  programRun(...run: RunArguments): RunResult;
+  programRunInBackground(...run: RunArguments): Promise<RunResult>;
+
+  /** A target is an ifindex, or the descriptor of a cgroup. */
+  linkCreate(program: number, target: number, attachType: number, flags: number): Promise<number>;
+  linkUpdate(fd: number, program: number): Promise<unknown>;
+  linkDetach(fd: number): Promise<unknown>;
+  linkInfo(fd: number): Promise<LinkInfo>;
+  /** Program ids, in the order in which they run. */
+  attachedPrograms(target: number, attachType: number): Promise<number[]>;
+
+  /** Sends one message, and returns all messages up to and including the one that ends the answer. */
+  netlinkRequest(message: Buffer): Promise<Buffer>;
+  /** Calls back after one or more events in these groups, or after losing some. */
+  netlinkWatch(groups: number, changed: () => void): Stop;
+
+  pin(fd: number, path: string): void;
+  openPin(path: string): number;
+  /** An exclusive flock, held until the descriptor is closed. */
+  tryLock(fd: number): boolean;
+  exchangePaths(first: string, second: string): void;
+  netnsCookie(): bigint;
+}
+
+export function builtFile(name: string): string {
+  return fileURLToPath(new URL(`../../../build/${name}`, import.meta.url));
+}
+
+function loadAddon(): Addon {
+  try {
+    return createRequire(import.meta.url)(builtFile('holdfast.node')) as Addon;
+  } catch (cause) {
+    const reason = messageOf(cause).split('\n')[0] ?? '';
+    throw new HoldfastError(
+      'environment',
+      `cannot load the native addon (${reason}). Install libbpf, and run "npm run build".`,
+      { cause },
+    );
+  }
+}
+
+export const addon = loadAddon();

@@ -1,0 +1,46 @@
+import { createHash } from 'node:crypto';
+import { readFileSync } from 'node:fs';
+import { addon, type ObjectDescription } from './addon.ts';
+import { BpfMap } from './map.ts';
+import { Program } from './program.ts';
+
+export interface LoadOptions {
+  /** `max_entries`, for maps that are created. */
+  readonly sizes?: Readonly<Record<string, number>>;
+  /** Existing maps to use instead of creating new ones. They stay the caller's to close. */
+  readonly reuse?: Readonly<Record<string, BpfMap>>;
+  /** Values for `const volatile` variables. */
+  readonly constants?: Readonly<Record<string, Buffer>>;
+}
+
+export interface LoadedObject {
+  readonly maps: Map<string, BpfMap>;
+  readonly programs: Map<string, Program>;
+}
+
+/** A compiled object, read once: replacing the file does not change what a later load loads. */
+export class BpfObject {
+  readonly id: string;
+  readonly description: ObjectDescription;
+  readonly #elf: Buffer;
+
+  constructor(path: string) {
+    this.#elf = readFileSync(path);
+    this.id = createHash('sha256').update(this.#elf).digest('hex').slice(0, 16);
+    this.description = addon.objectDescribe(this.#elf);
+  }
+
+  /** Loads off the event loop. An error has the verifier's log in its `detail`. */
+  async load({ sizes = {}, reuse = {}, constants = {} }: LoadOptions = {}): Promise<LoadedObject> {
+    const reused = Object.fromEntries(Object.entries(reuse).map(([name, map]) => [name, map.fd]));
+    const { maps, programs } = await addon.objectLoad(this.#elf, sizes, reused, constants);
+    return {
+      maps: new Map(Object.entries(maps).map(([name, fd]) => [name, new BpfMap(fd)])),
+      programs: new Map(Object.entries(programs).map(([name, fd]) => [name, new Program(fd)])),
+    };
+  }
+}
+
+export function closeObject({ maps, programs }: LoadedObject): void {
+  for (const handle of [...maps.values(), ...programs.values()]) handle.close();
+}
