@@ -1,4 +1,4 @@
-import { isIPv6 } from 'node:net';
+import { isIPv4, isIPv6 } from 'node:net';
 
 export type Family = 'IPv4' | 'IPv6';
 export const FAMILIES: readonly Family[] = ['IPv4', 'IPv6'];
@@ -20,6 +20,7 @@ export function familyOf(address: Address): Family {
 
 /** Parses as Kubernetes does: leading zeros are decimal, and `::ffff:1.2.3.4` is IPv4. */
 export function parseAddress(text: string): Address | undefined {
+  if (isIPv4(text)) return text;
   if (!text.includes(':')) return parseOctets(text)?.join('.');
 
   const tailStart = text.lastIndexOf(':') + 1;

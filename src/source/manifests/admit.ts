@@ -6,6 +6,11 @@ import { trimService } from '../trim/service.ts';
 import { SERVICE_NAME_LABEL, trimSlice } from '../trim/slice.ts';
 
 const NOT_ALLOCATED = 'is missing; without an API server nothing allocates one, so write it in';
+const KINDS = [
+  ['Service', 'v1'],
+  ['EndpointSlice', 'discovery.k8s.io/v1'],
+  ['Node', 'v1'],
+] as const;
 const DNS_NAME = /^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$/;
 
 export function admitService(raw: Field): Service | undefined {
@@ -41,6 +46,18 @@ export function admitSlice(raw: Field): EndpointSlice | undefined {
     if (addresses.absent) throw addresses.error('is missing');
   });
   return trimSlice(raw);
+}
+
+/** Passing over a misspelt Service as some other kind would delete it. */
+export function refuseNearMiss(raw: Field, type: string): void {
+  const [version = '', kind = ''] = type.split(' ');
+  const isCustomResource = /\..*\//.test(version) && !version.startsWith('discovery.k8s.io/');
+  const [name, rightVersion] =
+    KINDS.find(([name]) => kind.toLowerCase().replace(/s$/, '') === name.toLowerCase()) ?? [];
+  if (name === undefined || isCustomResource) return;
+  throw kind === name
+    ? raw.get('apiVersion').error(`must be ${rightVersion} for ${name}`)
+    : raw.get('kind').error(`must be spelt ${name}`);
 }
 
 function checkNames(raw: Field): void {

@@ -1,9 +1,9 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { type Content, emptyContent } from '../content.ts';
-import { trim, type Trimmer } from '../trim/common.ts';
+import { trim } from '../trim/common.ts';
 import type { Field, FieldPath } from '../trim/field.ts';
 import { trimNode } from '../trim/node.ts';
-import { admitService, admitSlice } from './admit.ts';
+import { admitService, admitSlice, refuseNearMiss } from './admit.ts';
 import {
   decodeText,
   locateFields,
@@ -41,10 +41,7 @@ export async function readManifest(bytes: Buffer, nodeName: string): Promise<Man
   }
 
   /** Reads one object, and returns what to do with it if it proves free of problems. */
-  const admit = (
-    raw: Field,
-    impliedType: string | undefined,
-  ): ReturnType<Trimmer<() => unknown>> => {
+  const admit = (raw: Field, impliedType: string | undefined): (() => unknown) | undefined => {
     const type = impliedType ?? typeOf(raw);
     if (type === 'v1 Service') {
       const service = admitService(raw);
@@ -58,6 +55,7 @@ export async function readManifest(bytes: Buffer, nodeName: string): Promise<Man
       const node = trimNode(raw);
       return node.name === nodeName ? () => (content.node = node) : undefined;
     }
+    refuseNearMiss(raw, type);
     return () => otherKinds.add(type);
   };
 
