@@ -1,0 +1,77 @@
+#!/bin/sh
+# Usage: setup.sh [demo|test|full]
+# Installs whatever is missing for that use, then builds. Each use includes those before it.
+set -eu
+cd "$(dirname "$0")/.."
+
+BUILD_PACKAGES='clang-19 cmake g++ libbpf-dev llvm-19 make'
+DEMO_PACKAGES='bpftool conntrack iproute2 nftables procps util-linux'
+TEST_PACKAGES='clang-format-19 clang-tidy-19 containernetworking-plugins etcd-server ethtool
+  ipset iptables openssl socat'
+FULL_PACKAGES=''
+
+# Each program that the tests run, and the conda-forge package that has it.
+TOOLS='kube-apiserver:kubernetes-server=1.34.3 kube-proxy:kubernetes-node=1.34.3
+  kubeadm:kubernetes-server=1.34.3 kubectl:kubernetes-client=1.34.3 coredns:coredns grpcurl:grpcurl'
+TOOLS_PREFIX="$PWD/.cache/tools"
+
+fail() {
+  printf '%s\n' "$@" >&2
+  exit 1
+}
+
+install_debian_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "This is not Debian, so make sure that you have the equivalents of: $*"
+    return
+  fi
+  missing=''
+  for package; do
+    status=$(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) || true
+    [ "$status" = installed ] || missing="$missing $package"
+  done
+  [ -n "$missing" ] || return 0
+  [ "$(id -u)" = 0 ] || fail "Run this as root, or first: apt-get install$missing"
+  echo "Installing$missing"
+  apt-get -qq -o DPkg::Lock::Timeout=300 update
+  DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
+    install --no-install-recommends $missing >/dev/null
+}
+
+install_tools() {
+  missing=''
+  packages=''
+  for tool in $TOOLS; do
+    PATH="$PATH:$TOOLS_PREFIX/bin" command -v "${tool%%:*}" >/dev/null && continue
+    missing="$missing ${tool%%:*}"
+    packages="$packages ${tool#*:}"
+  done
+  [ -n "$missing" ] || return 0
+  command -v micromamba >/dev/null || fail \
+    "The tests need these programs on PATH:$missing" \
+    "Download them (Kubernetes 1.34 is at https://kubernetes.io/releases/download/), or install" \
+    "micromamba (https://mamba.readthedocs.io) and run this again to get them from conda-forge."
+  echo "Installing$missing into $TOOLS_PREFIX"
+  if [ -d "$TOOLS_PREFIX/conda-meta" ]; then verb=install; else verb=create; fi
+  micromamba "$verb" --yes --quiet --prefix "$TOOLS_PREFIX" \
+    --override-channels --channel conda-forge $packages
+}
+
+install_node_modules() {
+  stamp=node_modules/.installed-lock.json
+  cmp -s package-lock.json "$stamp" && return
+  # The build comes next, and no dependency needs an install script.
+  npm ci --include=dev --ignore-scripts --no-audit --no-fund --loglevel=error
+  cp package-lock.json "$stamp"
+}
+
+use=${1:-test}
+case $use in
+  demo) install_debian_packages $BUILD_PACKAGES $DEMO_PACKAGES ;;
+  test) install_debian_packages $BUILD_PACKAGES $DEMO_PACKAGES $TEST_PACKAGES ;;
+  full) install_debian_packages $BUILD_PACKAGES $DEMO_PACKAGES $TEST_PACKAGES $FULL_PACKAGES ;;
+  *) fail "Usage: $0 [demo|test|full]" ;;
+esac
+[ "$use" = demo ] || install_tools
+install_node_modules
+npm run --silent build
