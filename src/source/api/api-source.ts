@@ -60,7 +60,11 @@ export class ApiSource implements Source {
 
     const resources = resourcesOf(context);
     const heartbeat = (): number => heartbeatSeconds(this.#nodeCount);
-    const long = (): number => Math.round(jitter(clock, LONG_WATCH_HEARTBEATS * heartbeat()));
+    // One watch's heartbeat speaks for the others only if they share its connection.
+    const long = (): number =>
+      this.#connector.multiplexed
+        ? Math.round(jitter(clock, LONG_WATCH_HEARTBEATS * heartbeat()))
+        : heartbeat();
     this.#reflectors = {
       services: this.#reflect(resources.services, long),
       endpointslices: this.#reflect(resources.endpointslices, heartbeat),
@@ -105,6 +109,7 @@ export class ApiSource implements Source {
     const api = new ResourceApi(this.#client, resource);
     const reflector = new Reflector(api, mirror, clock, watchSeconds);
     reflector.on('heard', () => {
+      if (!this.#connector.multiplexed) return;
       for (const other of Object.values(this.#reflectors)) other.vouch();
     });
     reflector.on('listed', () => {

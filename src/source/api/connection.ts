@@ -45,6 +45,10 @@ export class Connection {
           );
   }
 
+  get multiplexed(): boolean {
+    return this.#transport.multiplexed;
+  }
+
   get usable(): boolean {
     return this.#retiredFor === undefined;
   }

@@ -35,6 +35,10 @@ export class Connector {
     return this.#server;
   }
 
+  get multiplexed(): boolean {
+    return this.#current?.multiplexed ?? false;
+  }
+
   get hasAlternatives(): boolean {
     return this.#routeCount > 1;
   }

@@ -12,7 +12,7 @@ const PLUGIN_TIMEOUT_MS = 30_000;
 const PLUGIN_REUSE_MS = 60_000;
 
 interface PluginAnswer {
-  headers: Record<string, string>;
+  headers: { Authorization?: string };
   cert?: string;
   key?: string;
 }
@@ -50,8 +50,10 @@ export class Credentials {
     const headers: Record<string, string> = {};
     const token = tokenFile === undefined ? user?.token : this.#readToken(tokenFile);
     if (token) headers.authorization = `Bearer ${token.trim()}`;
-    else if (user?.exec) Object.assign(headers, (await this.#askPlugin(user)).headers);
-    else if (user?.username) {
+    else if (user?.exec) {
+      const { Authorization } = (await this.#askPlugin(user)).headers;
+      if (Authorization) headers.authorization = Authorization;
+    } else if (user?.username) {
       const pair = Buffer.from(`${user.username}:${user.password ?? ''}`);
       headers.authorization = `Basic ${pair.toString('base64')}`;
     }

@@ -1,28 +1,34 @@
-import { request } from 'node:http';
+import { Agent, request } from 'node:http';
 import type { Socket } from 'node:net';
 import type { Transport } from './transport.ts';
 
 /**
- * For `http://` servers and for balancers that do not speak HTTP/2: one connection a request,
- * starting with `first`. There are no pings, so only the watches' deadlines find a dead link.
+ * For `http://` servers and for balancers that do not speak HTTP/2: a pool of connections that
+ * starts with `first`. There are no pings, so only the watches' deadlines find a dead link.
  */
 export function http1Transport(server: URL, first: Socket, dial: () => Promise<Socket>): Transport {
-  let spare: Socket | undefined = first;
+  const spare = [first];
+  const agent = Object.assign(new Agent({ keepAlive: true }), {
+    createConnection(_: unknown, done: (error: unknown, socket?: Socket) => void): void {
+      const socket = spare.pop();
+      if (socket?.writable) done(null, socket);
+      else dial().then((dialled) => done(null, dialled), done);
+    },
+  });
   return {
-    async send({ method, path, headers, body, signal }) {
-      const taken = spare;
-      spare = undefined;
-      const socket = taken?.writable ? taken : await dial();
-      return new Promise((resolve, reject) => {
-        const options = { method, path, signal, headers: { ...headers, host: server.host } };
-        request({ ...options, createConnection: () => socket })
+    multiplexed: false,
+    send: ({ method, path, headers, body, signal }) =>
+      new Promise((resolve, reject) => {
+        request({ agent, method, path, signal, headers: { ...headers, host: server.host } })
           .on('error', reject)
           .on('response', (answer) => {
             resolve({ status: answer.statusCode ?? 0, headers: answer.headers, body: answer });
           })
           .end(body);
-      });
+      }),
+    close() {
+      spare.pop()?.destroy();
+      agent.destroy();
     },
-    close: () => void spare?.destroy(),
   };
 }

@@ -43,6 +43,7 @@ export function http2Transport(
   }
 
   return {
+    multiplexed: true,
     send: ({ method, path, headers, body, signal }) =>
       new Promise((resolve, reject) => {
         const stream = session.request(

@@ -17,6 +17,8 @@ export interface HttpResponse {
 
 /** Carries requests to one server. */
 export interface Transport {
+  /** Whether all requests share one connection, and so one fate. */
+  readonly multiplexed: boolean;
   send(request: HttpRequest): Promise<HttpResponse>;
   /** Called once no request is in flight. */
   close(): void;
