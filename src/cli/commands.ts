@@ -3,6 +3,11 @@ import type { CommandEntry } from './command.ts';
 /** Help and shell completion are made from this table. A command is loaded only to be used. */
 export const COMMANDS: readonly CommandEntry[] = [
   {
+    name: 'cleanup kube-proxy',
+    summary: 'Remove what kube-proxy has left on this node',
+    load: () => import('./commands/cleanup-kube-proxy.ts'),
+  },
+  {
     name: 'completion',
     summary: 'Print a completion script for bash or zsh',
     load: () => import('./commands/completion.ts'),

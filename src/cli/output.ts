@@ -20,6 +20,11 @@ export async function print(text: string): Promise<void> {
   if (!process.stdout.write(`${text}\n`)) await once(process.stdout, 'drain');
 }
 
+/** A remark for the person, on standard error so that it never spoils the data. */
+export function warn(text: string): void {
+  process.stderr.write(`holdfast: ${printable(text)}\n`);
+}
+
 /** Escapes the text, and colours it if a terminal that wants colour is reading. */
 export function paint(style: Style, text: string): string {
   const coloured = process.stdout.isTTY && !process.env.NO_COLOR && process.env.TERM !== 'dumb';

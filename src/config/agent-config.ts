@@ -37,6 +37,14 @@ export interface FlowTimeouts {
   readonly udpStream: number;
 }
 
+/** What kube-proxy would set in the kernel. Zero always means "leave it alone". */
+export interface KernelTuning {
+  readonly conntrackMax: number;
+  /** Sysctls, by the part of their name after `nf_conntrack_`. */
+  readonly conntrack: Readonly<Record<string, number>>;
+  readonly oomScoreAdj: number;
+}
+
 /** The agent's settings once flags, the configuration file and defaults have been merged. */
 export interface AgentConfig {
   readonly nodeName: string;
@@ -54,6 +62,7 @@ export interface AgentConfig {
   readonly preferSameNode: boolean;
   readonly syncPeriodMs: number;
   readonly flowTimeouts: FlowTimeouts;
+  readonly kernelTuning: KernelTuning;
 
   readonly healthzAddress: ListenAddress | undefined;
   readonly metricsAddress: ListenAddress | undefined;

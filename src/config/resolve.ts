@@ -1,7 +1,8 @@
 // Merges flags, the configuration file and defaults by kube-proxy's rules.
+import { cpus } from 'node:os';
 import { HoldfastError } from '../errors.ts';
 import { familyOf } from '../net/address.ts';
-import type { AgentConfig, FlowTimeouts, LocalDetector } from './agent-config.ts';
+import type { AgentConfig, FlowTimeouts, KernelTuning, LocalDetector } from './agent-config.ts';
 import { AGENT_FLAGS } from './agent-flags.ts';
 import type { ConfigFile } from './config-file.ts';
 import { type FlagValues, type GivenFlags, withDefaults } from './flags.ts';
@@ -71,6 +72,7 @@ export function toAgentConfig(
     preferSameNode: gates.PreferSameTrafficDistribution ?? gates.AllBeta ?? true,
     syncPeriodMs: options[mode === 'ipvs' ? 'ipvs-sync-period' : 'iptables-sync-period'],
     flowTimeouts: flowTimeoutsOf(options),
+    kernelTuning: kernelTuningOf(options),
     healthzAddress: options['healthz-bind-address'] ?? undefined,
     metricsAddress: options['metrics-bind-address'] ?? undefined,
     bindAddressHardFail: options['bind-address-hard-fail'],
@@ -134,7 +136,6 @@ function detectorOf(options: AgentOptions): LocalDetector {
 }
 
 function flowTimeoutsOf(options: AgentOptions): FlowTimeouts {
-  const seconds = (ms: number): number => Math.ceil(ms / 1000);
   return {
     tcpEstablished:
       seconds(options['conntrack-tcp-timeout-established']) || KERNEL_TIMEOUTS.tcpEstablished,
@@ -143,6 +144,25 @@ function flowTimeoutsOf(options: AgentOptions): FlowTimeouts {
     udp: seconds(options['conntrack-udp-timeout']) || KERNEL_TIMEOUTS.udp,
     udpStream: seconds(options['conntrack-udp-timeout-stream']) || KERNEL_TIMEOUTS.udpStream,
   };
+}
+
+function kernelTuningOf(options: AgentOptions): KernelTuning {
+  const perCore = options['conntrack-max-per-core'];
+  return {
+    conntrackMax: perCore && Math.max(perCore * cpus().length, options['conntrack-min']),
+    conntrack: {
+      tcp_timeout_established: seconds(options['conntrack-tcp-timeout-established']),
+      tcp_timeout_close_wait: seconds(options['conntrack-tcp-timeout-close-wait']),
+      udp_timeout: seconds(options['conntrack-udp-timeout']),
+      udp_timeout_stream: seconds(options['conntrack-udp-timeout-stream']),
+      tcp_be_liberal: Number(options['conntrack-tcp-be-liberal']),
+    },
+    oomScoreAdj: options['oom-score-adj'],
+  };
+}
+
+function seconds(ms: number): number {
+  return Math.ceil(ms / 1000);
 }
 
 function xdpOf(options: AgentOptions): AgentConfig['xdp'] {

@@ -1,0 +1,44 @@
+// The kernel settings that kube-proxy makes. The CNI's connections go through conntrack whatever
+// the proxy, and so rely on them. A setting that cannot be made is logged and never fatal.
+import { readFile, writeFile } from 'node:fs/promises';
+import { join } from 'node:path';
+import { messageOf } from '../errors.ts';
+import { log } from '../log.ts';
+import type { KernelTuning } from './agent-config.ts';
+
+const CONNTRACK = 'proc/sys/net/netfilter/nf_conntrack';
+const BUCKETS = 'sys/module/nf_conntrack/parameters/hashsize';
+const ENTRIES_PER_BUCKET = 4;
+
+export async function tuneKernel(tuning: KernelTuning, root = '/'): Promise<void> {
+  const failures: string[] = [];
+  const set = async (path: string, value: number, bound?: 'at least'): Promise<boolean> => {
+    if (value === 0) return false;
+    const file = join(root, path);
+    try {
+      const current = Number(await readFile(file, 'utf8'));
+      if (bound ? current >= value : current === value) return false;
+      await writeFile(file, String(value));
+      log.debug({ file, value }, 'Changed a kernel setting');
+      return true;
+    } catch (error) {
+      failures.push(messageOf(error));
+      return false;
+    }
+  };
+
+  // Only the machine's first network namespace may raise the limit, and so only it gets to resize.
+  if (await set(`${CONNTRACK}_max`, tuning.conntrackMax, 'at least')) {
+    await set(BUCKETS, Math.ceil(tuning.conntrackMax / ENTRIES_PER_BUCKET), 'at least');
+  }
+  for (const [name, value] of Object.entries(tuning.conntrack))
+    await set(`${CONNTRACK}_${name}`, value);
+  await set('proc/self/oom_score_adj', tuning.oomScoreAdj);
+
+  if (failures.length > 0) {
+    log.warn(
+      { failures },
+      "Could not make some of kube-proxy's kernel settings; make them on the host",
+    );
+  }
+}

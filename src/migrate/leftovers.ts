@@ -1,0 +1,69 @@
+import { HoldfastError, messageOf } from '../errors.ts';
+import type { Cidr } from '../net/cidr.ts';
+import { modeOf, planIptables, setsStillUsed } from './iptables-plan.ts';
+import { kubeProxyServers, planIpvs } from './ipvs-plan.ts';
+import { type IpvsState, readIpvsState } from './ipvs-state.ts';
+import type { Netfilter } from './netfilter.ts';
+import { planNftables } from './nftables.ts';
+import { type CleanupPlan, combine, NOTHING, type ProxyMode } from './plan.ts';
+import { runTool } from './tools.ts';
+
+export interface Leftovers extends CleanupPlan {
+  /** Some of what is kept can go once kube-proxy's connections have ended. */
+  readonly draining: boolean;
+  readonly unreadable: readonly string[];
+}
+
+export interface LeftoverOptions {
+  /** Undefined means every mode. */
+  readonly mode?: ProxyMode;
+  readonly ipvsExcludeCidrs?: readonly Cidr[];
+}
+
+const NO_IPVS: IpvsState = {
+  deviceAddresses: undefined,
+  servers: [],
+  busy: new Set(),
+  ipsets: new Map(),
+};
+
+/** What kube-proxy has left in this network namespace, and how to remove it. Changes nothing. */
+export async function findLeftovers(
+  netfilter: Netfilter,
+  { mode, ipvsExcludeCidrs = [] }: LeftoverOptions = {},
+): Promise<Leftovers> {
+  const wanted = (candidate: ProxyMode): boolean => mode === undefined || mode === candidate;
+  const unreadable = [...netfilter.unreadable];
+  const ipvs = wanted('ipvs')
+    ? await readIpvsState().catch((error: unknown) => void unreadable.push(messageOf(error)))
+    : NO_IPVS;
+
+  const servers = kubeProxyServers(ipvs ?? NO_IPVS, ipvsExcludeCidrs);
+  const draining = servers.busy.length > 0;
+  const options = { ipvsInUse: draining || !ipvs };
+  const plan = combine([
+    ...netfilter.ruleSets
+      .filter((set) => wanted(modeOf(set)))
+      .map((set) => planIptables(set, options)),
+    wanted('nftables') ? planNftables(netfilter.nftTables) : NOTHING,
+    planIpvs(
+      ipvs ?? NO_IPVS,
+      servers,
+      netfilter.ruleSets.flatMap((set) => setsStillUsed(set, options)),
+    ),
+  ]);
+  return { ...plan, draining, unreadable };
+}
+
+/** Stops at the first failure, since later steps rest on earlier ones. It is safe to plan again. */
+export async function removeLeftovers({ calls }: CleanupPlan): Promise<void> {
+  for (const call of calls) {
+    await runTool(call).catch((cause: unknown) => {
+      throw new HoldfastError(
+        'environment',
+        `cannot remove kube-proxy's leftovers: ${messageOf(cause)}`,
+        { cause },
+      );
+    });
+  }
+}

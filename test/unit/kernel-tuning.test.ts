@@ -1,0 +1,64 @@
+// These settings belong to the whole machine, so a folder stands in for /proc and /sys.
+import assert from 'node:assert/strict';
+import { mkdirSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { dirname, join } from 'node:path';
+import { test } from 'node:test';
+import { tuneKernel } from '../../src/config/kernel-tuning.ts';
+import { mergeOptions, toAgentConfig } from '../../src/config/resolve.ts';
+import { log } from '../../src/log.ts';
+
+const FILES = {
+  max: 'proc/sys/net/netfilter/nf_conntrack_max',
+  buckets: 'sys/module/nf_conntrack/parameters/hashsize',
+  established: 'proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established',
+  closeWait: 'proc/sys/net/netfilter/nf_conntrack_tcp_timeout_close_wait',
+  udp: 'proc/sys/net/netfilter/nf_conntrack_udp_timeout',
+  oom: 'proc/self/oom_score_adj',
+};
+const BEFORE = { max: 1000, buckets: 250, established: 432000, closeWait: 60, udp: 30, oom: 7 };
+const LARGE_TABLE = { 'conntrack-max-per-core': 1, 'conntrack-min': 400_000 };
+
+async function tune(t, flags, before) {
+  const root = mkdtempSync(join(tmpdir(), 'holdfast-tuning-'));
+  t.after(() => rmSync(root, { recursive: true }));
+  for (const [name, value] of Object.entries(before)) {
+    mkdirSync(dirname(join(root, FILES[name])), { recursive: true });
+    writeFileSync(join(root, FILES[name]), `${value}\n`);
+  }
+  const { kernelTuning } = toAgentConfig(mergeOptions(flags, undefined).options, { hostname: 'a' });
+  await tuneKernel(kernelTuning, root);
+  const read = (name) => Number(readFileSync(join(root, FILES[name]), 'utf8'));
+  return Object.fromEntries(Object.keys(before).map((name) => [name, read(name)]));
+}
+
+test("makes kube-proxy's settings", async (t) => {
+  assert.deepEqual(await tune(t, LARGE_TABLE, BEFORE), {
+    max: 400_000,
+    buckets: 100_000,
+    established: 86400,
+    closeWait: 3600,
+    udp: 30,
+    oom: -999,
+  });
+});
+
+test('zero leaves a setting alone, and a larger table is not shrunk', async (t) => {
+  const off = {
+    'conntrack-max-per-core': 0,
+    'conntrack-tcp-timeout-established': 0,
+    'conntrack-tcp-timeout-close-wait': 0,
+    'oom-score-adj': 0,
+  };
+  assert.deepEqual(await tune(t, off, BEFORE), BEFORE);
+  assert.equal((await tune(t, LARGE_TABLE, { ...BEFORE, max: 900_000 })).max, 900_000);
+});
+
+test('what cannot be set gives one warning, and the rest is set', async (t) => {
+  const warn = t.mock.method(log, 'warn', () => {});
+  assert.deepEqual(await tune(t, LARGE_TABLE, { buckets: 250, oom: 0 }), {
+    buckets: 250,
+    oom: -999,
+  });
+  assert.equal(warn.mock.callCount(), 1);
+});
