@@ -8,7 +8,7 @@ BUILD_PACKAGES='clang-19 cmake g++ libbpf-dev llvm-19 make'
 DEMO_PACKAGES='bpftool conntrack iproute2 nftables procps util-linux'
 TEST_PACKAGES='clang-format-19 clang-tidy-19 containernetworking-plugins etcd-server ethtool
   ipset iptables openssl socat'
-FULL_PACKAGES=''
+FULL_PACKAGES='ipvsadm'
 
 # Each program that the tests run, and the conda-forge package that has it.
 TOOLS='kube-apiserver:kubernetes-server=1.34.3 kube-proxy:kubernetes-node=1.34.3
