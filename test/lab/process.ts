@@ -10,7 +10,7 @@ import { Hopeless, waitFor, type WaitOptions } from './wait.ts';
 export type Command = readonly string[];
 
 export interface RunOptions {
-  readonly input?: string;
+  readonly input?: string | Buffer;
   /** Added to the test's own environment. */
   readonly env?: NodeJS.ProcessEnv;
 }
@@ -49,7 +49,9 @@ export async function attempt(command: Command, options: RunOptions = {}): Promi
 export async function run(command: Command, options: RunOptions = {}): Promise<string> {
   const { status, signal, stdout, stderr } = await attempt(command, options);
   if (status === 0) return stdout;
-  const details = [stderr || stdout, options.input ?? ''].join('\n').trim();
+  const details = [stderr || stdout, typeof options.input === 'string' ? options.input : '']
+    .join('\n')
+    .trim();
   throw new Error(`${command.join(' ')} ended with ${status ?? signal}:\n${details}`);
 }
 

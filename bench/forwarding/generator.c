@@ -1,0 +1,93 @@
+// Usage: generator DEVICE FRAME_BYTES PACKETS BURSTS < frames
+//
+// Sends the frames on standard input in turn, PACKETS to a burst, and prints each burst's duration
+// in nanoseconds. A veth hands a packet over on the sender's CPU, so with the sender pinned to one
+// CPU that duration covers all the work done on the far side.
+#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier)
+#include <err.h>
+#include <linux/if_packet.h>
+#include <net/if.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <time.h>
+
+enum { MAX_FRAMES = 4096, MAX_FRAME_BYTES = 1514, BATCH = 64 };
+
+static char bytes[MAX_FRAMES * MAX_FRAME_BYTES];
+static struct iovec frames[MAX_FRAMES];
+static struct mmsghdr messages[MAX_FRAMES];
+
+static long parse_count(const char *text, long limit) {
+  char *end;
+  long count = strtol(text, &end, 10);
+  if (*end || count < 1 || count > limit)
+    errx(2, "%s is not between 1 and %ld", text, limit);
+  return count;
+}
+
+static long read_frames(long frame_bytes) {
+  long count = (long)fread(bytes, frame_bytes, MAX_FRAMES, stdin);
+  if (count == 0)
+    errx(2, "there is no frame on standard input");
+  for (long i = 0; i < count; i++) {
+    frames[i] = (struct iovec){.iov_base = bytes + i * frame_bytes, .iov_len = frame_bytes};
+    messages[i].msg_hdr = (struct msghdr){.msg_iov = &frames[i], .msg_iovlen = 1};
+  }
+  return count;
+}
+
+static int open_device(const char *name) {
+  struct sockaddr_ll device = {.sll_family = AF_PACKET, .sll_ifindex = (int)if_nametoindex(name)};
+  if (device.sll_ifindex == 0)
+    err(1, "%s", name);
+  int fd = socket(AF_PACKET, SOCK_RAW, 0);
+  if (fd < 0 || bind(fd, (struct sockaddr *)&device, sizeof device) < 0)
+    err(1, "packet socket");
+  return fd;
+}
+
+static void stay_on_this_cpu(void) {
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  CPU_SET(sched_getcpu(), &cpus);
+  if (sched_setaffinity(0, sizeof cpus, &cpus) < 0)
+    err(1, "sched_setaffinity");
+}
+
+static long long now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+static long least(long a, long b) { return a < b ? a : b; }
+
+static void send_burst(int fd, long frame_count, long packets) {
+  for (long sent = 0; sent < packets;) {
+    long first = sent % frame_count;
+    int batch =
+        sendmmsg(fd, &messages[first], least(BATCH, least(frame_count - first, packets - sent)), 0);
+    if (batch < 0)
+      err(1, "sendmmsg");
+    sent += batch;
+  }
+}
+
+int main(int argc, char **argv) {
+  if (argc != 5)
+    errx(2, "usage: generator DEVICE FRAME_BYTES PACKETS BURSTS < frames");
+  long frame_count = read_frames(parse_count(argv[2], MAX_FRAME_BYTES));
+  long packets = parse_count(argv[3], 10000000);
+  long bursts = parse_count(argv[4], 100);
+  int fd = open_device(argv[1]);
+  stay_on_this_cpu();
+
+  for (long burst = 0; burst < bursts; burst++) {
+    long long start = now();
+    send_burst(fd, frame_count, packets);
+    printf("%lld\n", now() - start);
+  }
+  return 0;
+}
