@@ -6,11 +6,15 @@ import { trimService } from '../trim/service.ts';
 import { SERVICE_NAME_LABEL, trimSlice } from '../trim/slice.ts';
 
 const NOT_ALLOCATED = 'is missing; without an API server nothing allocates one, so write it in';
-const KINDS = [
+const VERSIONS = new Map([
   ['Service', 'v1'],
   ['EndpointSlice', 'discovery.k8s.io/v1'],
   ['Node', 'v1'],
-] as const;
+]);
+const OTHER_CORE_KINDS = (
+  'Binding ComponentStatus ConfigMap Endpoints Event LimitRange Namespace PersistentVolume ' +
+  'PersistentVolumeClaim Pod PodTemplate ReplicationController ResourceQuota Secret ServiceAccount'
+).split(' ');
 const DNS_NAME = /^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$/;
 
 export function admitService(raw: Field): Service | undefined {
@@ -49,15 +53,17 @@ export function admitSlice(raw: Field): EndpointSlice | undefined {
 }
 
 /** Passing over a misspelt Service as some other kind would delete it. */
-export function refuseNearMiss(raw: Field, type: string): void {
-  const [version = '', kind = ''] = type.split(' ');
-  const isCustomResource = /\..*\//.test(version) && !version.startsWith('discovery.k8s.io/');
-  const [name, rightVersion] =
-    KINDS.find(([name]) => kind.toLowerCase().replace(/s$/, '') === name.toLowerCase()) ?? [];
-  if (name === undefined || isCustomResource) return;
-  throw kind === name
-    ? raw.get('apiVersion').error(`must be ${rightVersion} for ${name}`)
-    : raw.get('kind').error(`must be spelt ${name}`);
+export function refuseMisspeltType(raw: Field, type: string): void {
+  const [version = '', kind = ''] = type.split(/ (.*)/s);
+  const isDiscovery = version.startsWith('discovery.k8s.io');
+  const isCustomResource = /\..*\//.test(version) && !isDiscovery;
+  const rightVersion = VERSIONS.get(kind);
+  if (rightVersion !== undefined && !isCustomResource) {
+    throw raw.get('apiVersion').error(`must be ${rightVersion} for ${kind}`);
+  }
+  if (isDiscovery || (!version.includes('/') && !OTHER_CORE_KINDS.includes(kind))) {
+    throw raw.get('kind').error(`${JSON.stringify(kind)} does not exist in ${version}`);
+  }
 }
 
 function checkNames(raw: Field): void {

@@ -3,7 +3,7 @@ import { type Content, emptyContent } from '../content.ts';
 import { trim } from '../trim/common.ts';
 import type { Field, FieldPath } from '../trim/field.ts';
 import { trimNode } from '../trim/node.ts';
-import { admitService, admitSlice, refuseNearMiss } from './admit.ts';
+import { admitService, admitSlice, refuseMisspeltType } from './admit.ts';
 import {
   decodeText,
   locateFields,
@@ -42,7 +42,7 @@ export async function readManifest(bytes: Buffer, nodeName: string): Promise<Man
 
   /** Reads one object, and returns what to do with it if it proves free of problems. */
   const admit = (raw: Field, impliedType: string | undefined): (() => unknown) | undefined => {
-    const type = impliedType ?? typeOf(raw);
+    const type = impliedType && !raw.has('kind') ? impliedType : typeOf(raw);
     if (type === 'v1 Service') {
       const service = admitService(raw);
       return service && (() => content.services.set(service.key, service));
@@ -55,7 +55,7 @@ export async function readManifest(bytes: Buffer, nodeName: string): Promise<Man
       const node = trimNode(raw);
       return node.name === nodeName ? () => (content.node = node) : undefined;
     }
-    refuseNearMiss(raw, type);
+    refuseMisspeltType(raw, type);
     return () => otherKinds.add(type);
   };
 

@@ -86,7 +86,7 @@ test('what the API server would refuse or allocate is refused', async () => {
     [rawService('a', { type: 'NodePort' }), /nodePort is missing/],
     [rawService('a', { ports: [{ port: 1 }, { port: 2 }] }), /ports\[1\]\.name must differ/],
     [rawService('a', { ports: [] }), /at least one port/],
-    [{ ...rawService('a'), kind: 'service' }, /kind must be spelt Service/],
+    [{ ...rawService('a'), kind: 'Servce' }, /kind "Servce" does not exist in v1/],
     [{ ...rawSlice('a', []), apiVersion: 'v1' }, /apiVersion must be discovery\.k8s\.io\/v1/],
     [{ apiVersion: 'v1', kind: 'List', items: {} }, /items must be a list/],
     [{ metadata: {} }, /kind must be a name/],
