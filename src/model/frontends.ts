@@ -1,0 +1,59 @@
+import {
+  type Address,
+  type Family,
+  familyOf,
+  joinHostPort,
+  type Protocol,
+} from '../net/address.ts';
+import type { Service, ServicePort } from '../source/objects.ts';
+
+export type FrontendKind = 'ClusterIP' | 'NodePort' | 'LoadBalancer' | 'ExternalIP';
+
+/** What a client dials. */
+export interface Destination {
+  readonly address: Address;
+  readonly port: number;
+  readonly protocol: Protocol;
+}
+
+export interface Frontend extends Destination {
+  readonly kind: FrontendKind;
+}
+
+/** A NodePort answers on many addresses, and is filed under this one. */
+export const WILDCARD: Readonly<Record<Family, Address>> = { IPv4: '0.0.0.0', IPv6: '::' };
+
+/** Reserved for the node's connected UDP sockets and for the agent's probe. */
+export const STAND_IN: Address = '169.254.72.70';
+
+/** Such as `10.96.0.10:53/UDP`. Equal destinations have equal text. */
+export function formatDestination({ address, port, protocol }: Destination): string {
+  return `${joinHostPort(address, port)}/${protocol}`;
+}
+
+/** A Service has frontends only in the families of its ClusterIPs. */
+export function familiesOf(service: Service): Family[] {
+  return [...new Set(service.clusterIPs.map(familyOf))];
+}
+
+/** The frontends that a Service asks for, each once. Another Service may have a better claim. */
+export function frontendsOf(service: Service, port: ServicePort, family: Family): Frontend[] {
+  const { protocol, nodePort } = port;
+  const frontends: Frontend[] = [];
+  const taken = new Set([WILDCARD[family], STAND_IN]);
+  const add = (kind: FrontendKind, addresses: readonly Address[]): void => {
+    for (const address of addresses) {
+      if (familyOf(address) !== family || taken.has(address)) continue;
+      taken.add(address);
+      frontends.push({ address, port: port.port, protocol, kind });
+    }
+  };
+  add('ClusterIP', service.clusterIPs);
+  // Before the external IPs, so that an address listed as both keeps its source ranges.
+  add('LoadBalancer', service.loadBalancerIPs);
+  add('ExternalIP', service.externalIPs);
+  if (nodePort !== 0) {
+    frontends.push({ address: WILDCARD[family], port: nodePort, protocol, kind: 'NodePort' });
+  }
+  return frontends;
+}
