@@ -1,0 +1,123 @@
+import type { PortId, ProxiedPort } from '../../model/proxied-port.ts';
+import { formatDestination } from '../../model/frontends.ts';
+import type { ClusterStore } from '../../source/store.ts';
+import { type Counts, isWhole, noEntries, type Table, TABLES } from './entries.ts';
+import type { HeldPort, Mirror } from './mirror.ts';
+import type { Batch } from './plan.ts';
+
+/** Shares out the room that is left in the tables among the Services of one plan. */
+export class Budget {
+  readonly #mirror: Mirror;
+  readonly #limit: number;
+  #used: Counts;
+
+  /** `limit` bounds each table's entries at rest. While a plan runs, old and new stand together. */
+  constructor(mirror: Mirror, limit: number) {
+    this.#mirror = mirror;
+    this.#limit = limit;
+    this.#used = { ...mirror.used };
+  }
+
+  /**
+   * Takes all of a Service's new ports in exchange for its old ones, or else names the table that
+   * would overflow. A change that adds nothing to a table always fits there.
+   */
+  admit(old: readonly PortId[], wanted: Iterable<ProxiedPort>): ProxiedPort[] | Table {
+    const used = { ...this.#used };
+    const released = new Set<PortId>();
+    const release = (id: PortId): void => {
+      const held = this.#mirror.port(id);
+      if (held && !released.has(id)) subtract(used, held);
+      released.add(id);
+    };
+    old.forEach(release);
+
+    const ports: ProxiedPort[] = [];
+    for (const port of wanted) {
+      release(port.id);
+      used.names++;
+      used.ports++;
+      used.services += port.frontends.length;
+      used.backends += port.backends.Cluster.length + port.backends.Local.length;
+      used.members += port.members.length;
+      used.source_ranges += port.sourceRanges?.length ?? 0;
+      const full = TABLES.find((table) => used[table] > Math.max(this.#limit, this.#used[table]));
+      if (full) return full;
+      ports.push(port);
+    }
+    this.#used = used;
+    return ports;
+  }
+}
+
+function subtract(used: Counts, held: Readonly<HeldPort>): void {
+  const others = {
+    names: Number(held.name !== undefined),
+    ports: Number(held.record !== undefined),
+    services: held.frontends.length,
+    members: held.members?.size ?? 0,
+    source_ranges: held.ranges?.size ?? 0,
+  };
+  let slots = held.size;
+  for (const [table, count] of Object.entries(others) as [Table, number][]) {
+    used[table] -= count;
+    slots -= count;
+  }
+  used.backends -= slots;
+}
+
+/**
+ * Cuts a port down to the room that it already has, so that a Service that may not grow still
+ * leaves its dead endpoints behind. Undefined if it has none.
+ */
+export function withinHeldRoom(mirror: Mirror, wanted: ProxiedPort): ProxiedPort | undefined {
+  const held = mirror.port(wanted.id);
+  if (!held || !isWhole(held.record)) return undefined;
+
+  // One slot is always granted: a Service that has endpoints must not be left with none.
+  const backends = {
+    Cluster: wanted.backends.Cluster.slice(0, Math.max(1, held.record.clusterCount)),
+    Local: wanted.backends.Local.slice(0, Math.max(1, held.record.localCount)),
+  };
+  const kept = new Set([...backends.Cluster, ...backends.Local].map(({ address }) => address));
+  const destinations = new Set(held.frontends.map(formatDestination));
+  return {
+    ...wanted,
+    backends,
+    members: wanted.members.filter(({ address }) => kept.has(address)),
+    frontends: wanted.frontends.filter((frontend) => destinations.has(formatDestination(frontend))),
+    sourceRanges: wanted.sourceRanges?.slice(0, held.ranges?.size ?? 0),
+  };
+}
+
+/** The most entries that each table holds at any point of a plan. */
+export function peakOf(mirror: Mirror, plan: readonly Batch[]): Counts {
+  const added = noEntries();
+  for (const { table, deletes, entries } of plan) {
+    if (deletes) continue;
+    for (const entry of entries) if (mirror.contentAt(entry) === undefined) added[table]++;
+  }
+  for (const table of TABLES) added[table] += mirror.used[table];
+  return added;
+}
+
+/** About what a whole cluster needs, so that a cold start grows the tables once and not by steps. */
+export function estimateFor(store: ClusterStore, limit: number): Counts {
+  const need = noEntries();
+  for (const service of store.services.values()) {
+    const families = service.clusterIPs.length;
+    const addresses = families + service.externalIPs.length + service.loadBalancerIPs.length;
+    const endpoints = store
+      .slicesOf(service.key)
+      .reduce((sum, slice) => sum + slice.endpoints.length, 0);
+    for (const { protocol, nodePort } of service.ports) {
+      need.names += families;
+      need.ports += families;
+      need.services += addresses + (nodePort === 0 ? 0 : families);
+      need.backends += endpoints;
+      if (protocol === 'UDP' || service.affinitySeconds > 0) need.members += endpoints;
+    }
+  }
+  for (const table of TABLES) need[table] = Math.min(need[table], limit);
+  return need;
+}

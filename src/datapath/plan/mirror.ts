@@ -1,0 +1,162 @@
+import { type Scope, SCOPES } from '../../model/endpoints.ts';
+import { formatDestination } from '../../model/frontends.ts';
+import type { Backend, PortId } from '../../model/proxied-port.ts';
+import { joinHostPort } from '../../net/address.ts';
+import { formatCidr } from '../../net/cidr.ts';
+import {
+  type Content,
+  type Counts,
+  type Entry,
+  type FrontendEntry,
+  type MemberEntry,
+  noEntries,
+  portIdIn,
+  type PortName,
+  type PortRecord,
+  type RangeEntry,
+} from './entries.ts';
+
+/** Everything that the tables hold under one port id. There may be a million, so it is kept small. */
+export class HeldPort implements Record<Scope, Content<Backend>[]> {
+  name: Content<PortName>;
+  record: Content<PortRecord>;
+  Cluster: Content<Backend>[] = [];
+  Local: Content<Backend>[] = [];
+  frontends: readonly FrontendEntry[] = [];
+  /** By `joinHostPort`. */
+  members: Map<string, MemberEntry> | undefined;
+  /** By `formatCidr`. */
+  ranges: Map<string, RangeEntry> | undefined;
+  size = 0;
+}
+
+/**
+ * The agent's copy of the Service tables, however broken they are. It is filled from the kernel at
+ * start-up, and then follows each write and each difference that an audit finds.
+ */
+export class Mirror {
+  readonly #ports = new Map<PortId, HeldPort>();
+  readonly #frontends = new Map<string, FrontendEntry>();
+  readonly #used = noEntries();
+
+  get used(): Readonly<Counts> {
+    return this.#used;
+  }
+
+  ids(): MapIterator<PortId> {
+    return this.#ports.keys();
+  }
+
+  port(id: PortId): Readonly<HeldPort> | undefined {
+    return this.#ports.get(id);
+  }
+
+  /** What is held under the key of `entry`, as an entry. */
+  current(entry: Entry): Entry {
+    if (entry.table === 'services') {
+      return this.#frontends.get(formatDestination(entry)) ?? { ...entry, value: undefined };
+    }
+    return { ...entry, value: this.contentAt(entry) } as Entry;
+  }
+
+  /** What is held under the key of `entry`. */
+  contentAt(entry: Entry): Entry['value'] {
+    if (entry.table === 'services') return this.#frontends.get(formatDestination(entry))?.value;
+    const port = this.#ports.get(entry.id);
+    switch (entry.table) {
+      case 'names':
+        return port?.name;
+      case 'ports':
+        return port?.record;
+      case 'backends':
+        return port?.[entry.scope][entry.index];
+      case 'members':
+        return port?.members?.get(joinHostPort(entry.address, entry.port))?.value;
+      case 'source_ranges':
+        return port?.ranges?.get(formatCidr(entry.range))?.value;
+    }
+  }
+
+  set(entry: Entry): void {
+    if (entry.table === 'services') {
+      this.#setFrontend(entry);
+      return;
+    }
+
+    const growth = Number(entry.value !== undefined) - Number(this.contentAt(entry) !== undefined);
+    const port = this.#resize(entry, growth);
+    switch (entry.table) {
+      case 'names':
+        port.name = entry.value;
+        break;
+      case 'ports':
+        port.record = entry.value;
+        break;
+      case 'backends': {
+        const slots = port[entry.scope];
+        slots[entry.index] = entry.value;
+        while (slots.length > 0 && slots.at(-1) === undefined) slots.pop();
+        break;
+      }
+      case 'members':
+        port.members = revised(port.members, joinHostPort(entry.address, entry.port), entry);
+        break;
+      case 'source_ranges':
+        port.ranges = revised(port.ranges, formatCidr(entry.range), entry);
+    }
+  }
+
+  entriesOf(id: PortId): Entry[] {
+    const port = this.#ports.get(id);
+    if (!port) return [];
+    const entries: Entry[] = [
+      ...port.frontends,
+      { table: 'names', id, value: port.name },
+      { table: 'ports', id, value: port.record },
+      ...(port.members?.values() ?? []),
+      ...(port.ranges?.values() ?? []),
+    ];
+    for (const scope of SCOPES) {
+      port[scope].forEach((value, index) => {
+        entries.push({ table: 'backends', id, scope, index, value });
+      });
+    }
+    return entries.filter(({ value }) => value !== undefined);
+  }
+
+  #setFrontend(entry: FrontendEntry): void {
+    const destination = formatDestination(entry);
+    const before = this.#frontends.get(destination);
+    if (before) {
+      const port = this.#resize(before, -1);
+      port.frontends = port.frontends.filter((frontend) => frontend !== before);
+      this.#frontends.delete(destination);
+    }
+    if (entry.value === undefined) return;
+    const port = this.#resize(entry, 1);
+    port.frontends = port.frontends.concat(entry);
+    this.#frontends.set(destination, entry);
+  }
+
+  /** Counts an entry in or out of its port, which is kept only while it has some. */
+  #resize(entry: Entry, growth: number): HeldPort {
+    const id = portIdIn(entry);
+    const known = this.#ports.get(id);
+    const port = known ?? new HeldPort();
+    port.size += growth;
+    this.#used[entry.table] += growth;
+    if (port.size === 0) this.#ports.delete(id);
+    else if (!known) this.#ports.set(id, port);
+    return port;
+  }
+}
+
+function revised<T extends Entry>(
+  entries: Map<string, T> = new Map(),
+  key: string,
+  entry: T,
+): Map<string, T> | undefined {
+  if (entry.value === undefined) entries.delete(key);
+  else entries.set(key, entry);
+  return entries.size > 0 ? entries : undefined;
+}
