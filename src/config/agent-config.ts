@@ -82,4 +82,5 @@ export interface AgentConfig {
   readonly ipvsExcludeCidrs: readonly Cidr[];
   /** `--max-flows`: how many connections the flow table holds. */
   readonly maxFlows: number;
+  readonly maxTableEntries: number;
 }

@@ -49,6 +49,11 @@ const OWN_FLAGS = {
     default: 262144,
     help: 'How many connections the flow table holds',
   },
+  'max-table-entries': {
+    type: integer(16, 2 ** 23),
+    default: 2 ** 22,
+    help: 'How many entries each Service table may grow to',
+  },
 } as const satisfies Flags;
 
 /** kube-proxy's flags that `--config` does not replace. */

@@ -87,6 +87,7 @@ export function toAgentConfig(
     takeOver: options['take-over'] === 'auto',
     ipvsExcludeCidrs: options['ipvs-exclude-cidrs'],
     maxFlows: options['max-flows'],
+    maxTableEntries: options['max-table-entries'],
   };
 }
 

@@ -1,0 +1,83 @@
+// Compares the mirror with what the kernel really holds. Adoption is the same reading, done once.
+import { setTimeout as sleep } from 'node:timers/promises';
+import { type Entry, portIdIn, sameContent, type Table, TABLES } from '../datapath/plan/entries.ts';
+import { Mirror } from '../datapath/plan/mirror.ts';
+import type { PortId } from '../model/proxied-port.ts';
+import type { ServiceTables } from './tables.ts';
+
+const PAUSE_BETWEEN_PASSES_MS = 1500;
+/** An audit works and rests by turns, so that it takes about 2% of a core while it runs. */
+const BURST_MS = 10;
+const REST_MS = 500;
+
+export interface Drift {
+  readonly table: Table;
+  readonly kind: 'deleted' | 'altered' | 'added';
+  /** The ports that must be planned again. */
+  readonly ids: readonly PortId[];
+}
+
+export async function adopt(tables: ServiceTables): Promise<Mirror> {
+  const mirror = new Mirror();
+  for (const table of TABLES) {
+    for await (const { entries } of tables.scan(table)) {
+      for (const entry of entries) mirror.set(entry);
+    }
+  }
+  return mirror;
+}
+
+/** One pass, in small steps. It corrects the mirror, and yields what it has found. */
+export async function* audit(tables: ServiceTables, mirror: Mirror): AsyncGenerator<Drift[]> {
+  const differs = (entry: Entry): boolean => !sameContent(mirror.contentAt(entry), entry.value);
+  // Reads and compares with no pause between, so the agent's own writes are never taken for drift.
+  const verify = (suspect: Entry): Drift[] => {
+    const found = tables.read(suspect);
+    if (!differs(found)) return [];
+    const expected = mirror.current(found);
+    mirror.set(found);
+    const kind = !found.value ? 'deleted' : expected.value ? 'altered' : 'added';
+    const ids = [expected, found].filter(({ value }) => value).map(portIdIn);
+    return [{ table: found.table, kind, ids }];
+  };
+
+  const short = new Set<Table>();
+  for (const table of TABLES) {
+    let seen = 0;
+    for await (const { entries, strays } of tables.scan(table)) {
+      seen += entries.length;
+      const drift = entries.filter(differs).flatMap(verify);
+      for (const stray of strays) {
+        stray.remove();
+        drift.push({ table, kind: 'added', ids: [] });
+      }
+      yield drift;
+    }
+    if (seen !== mirror.used[table]) short.add(table);
+  }
+  // A scan cannot show what is missing, but a count that is off tells where to look.
+  if (short.size === 0) return;
+  for (const id of mirror.ids()) {
+    yield mirror
+      .entriesOf(id)
+      .filter(({ table }) => short.has(table))
+      .flatMap(verify);
+  }
+}
+
+/** Runs the steps of one pass and then pauses: at once for small tables, spread out for large. */
+export async function paced<T>(
+  steps: AsyncIterable<T>,
+  take: (step: T) => void,
+  signal: AbortSignal,
+): Promise<void> {
+  let burstStart = performance.now();
+  for await (const step of steps) {
+    take(step);
+    if (performance.now() - burstStart < BURST_MS) continue;
+    await sleep(REST_MS, undefined, { ref: false });
+    if (signal.aborted) return;
+    burstStart = performance.now();
+  }
+  await sleep(PAUSE_BETWEEN_PASSES_MS, undefined, { ref: false });
+}

@@ -1,0 +1,139 @@
+import { Budget, withinHeldRoom } from '../datapath/plan/capacity.ts';
+import type { Table } from '../datapath/plan/entries.ts';
+import type { Mirror } from '../datapath/plan/mirror.ts';
+import { Claims } from '../model/claims.ts';
+import type { Locality } from '../model/endpoints.ts';
+import { familiesOf, formatDestination } from '../model/frontends.ts';
+import {
+  type PortId,
+  portIdOf,
+  type ProxiedPort,
+  proxiedPort,
+  proxiedPortsOf,
+  type Surroundings,
+} from '../model/proxied-port.ts';
+import type { ObjectKey, Service } from '../source/objects.ts';
+import type { ClusterStore } from '../source/store.ts';
+
+/** A unit of work: a Service to bring up to date, or a port id that may belong to none. */
+export type Subject = ObjectKey | PortId;
+
+/** Subjects that are modelled together and written by one plan. */
+export class Draft {
+  readonly subjects = new Set<Subject>();
+  readonly changes = new Map<PortId, ProxiedPort | undefined>();
+  /** Services that do not fit, each with the table that it would overflow. */
+  readonly refused = new Map<ObjectKey, Table>();
+  readonly budget: Budget;
+
+  constructor(budget: Budget) {
+    this.budget = budget;
+  }
+}
+
+export interface LedgerOptions {
+  readonly store: ClusterStore;
+  readonly mirror: Mirror;
+  readonly here: () => Locality;
+  /** The most entries that one table may hold. */
+  readonly limit: number;
+  /** Ports of the agent's own, under a key that no Service can have. They always fit. */
+  readonly builtIn: readonly ProxiedPort[];
+}
+
+/** Knows which Service each port id and each frontend belongs to, and drafts changes from that. */
+export class Ledger {
+  readonly claims = new Claims();
+  readonly #options: LedgerOptions;
+  readonly #portsOf = new Map<ObjectKey, readonly PortId[]>();
+  readonly #ownerOf = new Map<PortId, ObjectKey>();
+
+  constructor(options: LedgerOptions) {
+    this.#options = options;
+  }
+
+  ownerOf(id: PortId): ObjectKey | undefined {
+    return this.#ownerOf.get(id);
+  }
+
+  surroundingsOf(key: ObjectKey): Surroundings {
+    const { store, here } = this.#options;
+    return { slices: store.slicesOf(key), here: here(), claims: this.claims };
+  }
+
+  newDraft(): Draft {
+    return new Draft(new Budget(this.#options.mirror, this.#options.limit));
+  }
+
+  /** Also adds whoever inherits one of the subject's frontends, so that it passes in one write. */
+  add(draft: Draft, subject: Subject): void {
+    if (draft.subjects.has(subject)) return;
+    draft.subjects.add(subject);
+
+    let ids: readonly PortId[];
+    if (typeof subject === 'string') {
+      ids = this.#addService(draft, subject);
+    } else {
+      const owner = this.#ownerOf.get(subject);
+      if (owner !== undefined) {
+        this.add(draft, owner);
+        return;
+      }
+      draft.changes.set(subject, undefined);
+      ids = [subject];
+    }
+    for (const id of ids) {
+      for (const frontend of this.#options.mirror.port(id)?.frontends ?? []) {
+        const [heir] = this.claims.on(formatDestination(frontend));
+        if (heir) this.add(draft, heir.service.key);
+      }
+    }
+  }
+
+  /** Forgets the ports that a draft has removed, once all of it is in the kernel. */
+  settle({ subjects, changes }: Draft): void {
+    for (const key of subjects) {
+      if (typeof key !== 'string') continue;
+      const kept = this.#portsOf.get(key)?.filter((id) => changes.get(id) !== undefined) ?? [];
+      if (kept.length > 0) this.#portsOf.set(key, kept.slice());
+      else this.#portsOf.delete(key);
+    }
+    for (const [id, wanted] of changes) if (!wanted) this.#ownerOf.delete(id);
+  }
+
+  #addService(draft: Draft, key: ObjectKey): PortId[] {
+    const old = this.#portsOf.get(key) ?? [];
+    const ports = this.#admit(draft, key, old);
+    for (const id of old) draft.changes.set(id, undefined);
+    for (const port of ports) {
+      draft.changes.set(port.id, port);
+      this.#ownerOf.set(port.id, key);
+    }
+    // Owned from before the first write, so that a plan that fails half way leaks nothing.
+    const ids = [...new Set([...old, ...ports.map(({ id }) => id)])];
+    this.#portsOf.set(key, ids);
+    return ids;
+  }
+
+  #admit(draft: Draft, key: ObjectKey, old: readonly PortId[]): ProxiedPort[] {
+    const service = this.#options.store.services.get(key);
+    if (!service) return this.#options.builtIn.filter((port) => port.service === key);
+
+    const verdict = draft.budget.admit(old, proxiedPortsOf(service, this.surroundingsOf(key)));
+    if (typeof verdict !== 'string') return verdict;
+    draft.refused.set(key, verdict);
+    return this.#withoutGrowth(service);
+  }
+
+  #withoutGrowth(service: Service): ProxiedPort[] {
+    const { mirror } = this.#options;
+    const around = this.surroundingsOf(service.key);
+    return familiesOf(service).flatMap((family) =>
+      service.ports
+        .filter((port) => mirror.port(portIdOf(service.key, port, family)))
+        .flatMap(
+          (port) => withinHeldRoom(mirror, proxiedPort(service, port, family, around)) ?? [],
+        ),
+    );
+  }
+}

@@ -1,0 +1,62 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { hasErrno, messageOf } from '../../errors.ts';
+import { log } from '../../log.ts';
+import { runsBeneath } from './cgroup.ts';
+import { dialTcp, dialUdp } from './dial.ts';
+
+const PERIOD_MS = 2000;
+const RETRY_MS = 200;
+const TIMEOUT_MS = 1000;
+/** One miss may be a busy node's. */
+const MISSES_TOLERATED = 1;
+
+/** Dials the built-in Service through the attached programs, as any client on the node would. */
+export class Probe {
+  /** Why the datapath is not known to work, or undefined while it is. */
+  fault: string | undefined = 'the datapath has not been probed yet';
+  readonly #cgroupRoot: string | undefined;
+  #isHooked: Promise<boolean> | undefined;
+  #misses = 0;
+
+  constructor(cgroupRoot: string | undefined) {
+    this.#cgroupRoot = cgroupRoot;
+  }
+
+  async run(signal: AbortSignal): Promise<void> {
+    while (!signal.aborted) {
+      this.#record(await this.#attempt());
+      await sleep(this.#misses > 0 ? RETRY_MS : PERIOD_MS, undefined, { ref: false });
+    }
+  }
+
+  async #attempt(): Promise<string | undefined> {
+    let protocol = 'UDP';
+    try {
+      await dialUdp(AbortSignal.timeout(TIMEOUT_MS));
+      protocol = 'TCP';
+      const hook = await dialTcp(AbortSignal.timeout(TIMEOUT_MS));
+      if (hook === 'cgroup' || !(await this.#expectsCgroupHook())) return undefined;
+      return "the cgroup hooks did not translate the agent's own connection";
+    } catch (error) {
+      const cause = hasErrno(error, 'ABORT_ERR') ? 'no answer' : messageOf(error);
+      return `a ${protocol} probe through the datapath failed: ${cause}`;
+    }
+  }
+
+  /** An agent outside `--cgroup-root` cannot try the hooks; their links are still verified. */
+  #expectsCgroupHook(): Promise<boolean> {
+    const root = this.#cgroupRoot;
+    return (this.#isHooked ??= root === undefined ? Promise.resolve(true) : runsBeneath(root));
+  }
+
+  #record(failure: string | undefined): void {
+    if (failure === undefined) {
+      if (this.fault !== undefined) log.info('A probe has passed through the datapath');
+      this.fault = undefined;
+      this.#misses = 0;
+    } else if (++this.#misses > MISSES_TOLERATED) {
+      if (this.fault !== failure) log.warn({ reason: failure }, 'The datapath fails its probe');
+      this.fault = failure;
+    }
+  }
+}

@@ -1,0 +1,51 @@
+import { peakOf } from '../datapath/plan/capacity.ts';
+import { type Counts, noEntries, TABLES } from '../datapath/plan/entries.ts';
+import type { Mirror } from '../datapath/plan/mirror.ts';
+import { type Batch, type Changes, planWrites } from '../datapath/plan/plan.ts';
+import type { ServiceTables } from './tables.ts';
+
+/** Carries out plans, and keeps the mirror true whether or not they succeed. */
+export class Programmer {
+  /** Entries written or deleted since the agent started. */
+  readonly writes: Counts = noEntries();
+  readonly #tables: ServiceTables;
+  readonly #mirror: Mirror;
+
+  constructor(tables: ServiceTables, mirror: Mirror) {
+    this.#tables = tables;
+    this.#mirror = mirror;
+  }
+
+  async reserve(need: Counts): Promise<void> {
+    if (!this.#fits(need)) await this.#tables.grow(need);
+  }
+
+  async apply(changes: Changes): Promise<void> {
+    for (;;) {
+      const plan = planWrites(this.#mirror, changes);
+      const peak = peakOf(this.#mirror, plan);
+      if (this.#fits(peak)) {
+        plan.forEach((batch) => this.#write(batch));
+        return;
+      }
+      // An audit may correct the mirror while the tables grow, so the plan is made again.
+      await this.#tables.grow(peak);
+    }
+  }
+
+  #fits(need: Counts): boolean {
+    const capacity = this.#tables.capacity();
+    return TABLES.every((table) => need[table] <= capacity[table]);
+  }
+
+  #write(batch: Batch): void {
+    try {
+      this.#tables.write(batch);
+    } catch (error) {
+      for (const entry of batch.entries) this.#mirror.set(this.#tables.read(entry));
+      throw error;
+    }
+    for (const entry of batch.entries) this.#mirror.set(entry);
+    this.writes[batch.table] += batch.entries.length;
+  }
+}
