@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-#include "maps.h"
+// The whole datapath is one object, so that its programs are loaded and replaced together.
+#include "hooks/cgroup.h"
+#include "hooks/chores.h"
+#include "hooks/tc.h"
+#include "hooks/xdp.h"
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";
-
-SEC("tc") int tc_ingress(struct __sk_buff *skb) { return skb ? -1 : -1; }

@@ -283,8 +283,10 @@ struct connection {
   // Client first. A stand-in flow keeps the seal of its frontend in the first `next`.
   struct tcp_progress progress[2];
   enum flow_marks marks[2];
+  // Whether `traffic` has counted it as a connection.
   __u8 counted;
-  __u8 pad;
+  // Tells it from an earlier flow under the same key.
+  __u8 serial;
 };
 
 // A later layout may only add fields at the end: see flow/table.h.
@@ -312,6 +314,8 @@ struct flow {
 struct flow_census {
   // Keys in the flow queue: one for each flow and each retired link.
   __u64 count;
+  // The flows of the table before this one have been brought over.
+  __u64 adopted;
 };
 
 struct affinity_key {

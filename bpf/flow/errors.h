@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// ICMP errors and redirects that quote a packet of one of our flows.
+#pragma once
+
+#include "../packet/send.h"
+#include "follow.h"
+
+// The answers to the node's own flows are keyed for ingress, but a backend on the node itself sends
+// them out through loopback.
+INLINE enum following follow_on_device(struct packet *packet, struct translation *translation,
+                                       __u32 ifindex, enum follow_mode mode) {
+  enum following result = follow_flow(packet, translation, ifindex, mode);
+  if (result != FOLLOW_UNKNOWN || ifindex != LOOPBACK_IFINDEX)
+    return result;
+  packet->tuple.side = SIDE_INGRESS;
+  const struct flow *link = find_flow(&packet->tuple);
+  if (link && link->role == ROLE_WIRE_REPLY)
+    result = follow_flow(packet, translation, ifindex, mode);
+  packet->tuple.side = SIDE_EGRESS;
+  return result;
+}
+
+// An error travels the way an answer to the quoted packet would, so that is the tuple to look up.
+SUBPROGRAM int follow_quote(struct __sk_buff *skb, const struct packet *error,
+                            struct packet *quoted, struct translation *translation) {
+  if (!error || !quoted || !translation)
+    return false;
+  quoted->ipv6 = error->ipv6;
+  quoted->quoted = true;
+  if (!pull_headers(skb) || parse_linear(skb, quoted) != PACKET_TRANSPORT ||
+      !same_address(&quoted->tuple.source, &error->tuple.destination))
+    return false;
+
+  struct tuple as_sent = quoted->tuple;
+  set_reply(&quoted->tuple, &as_sent, error->tuple.side);
+  enum following result = follow_on_device(quoted, translation, skb->ifindex, JUST_LOOK);
+  quoted->tuple = as_sent;
+  return result == FOLLOW_TRANSLATED;
+}
+
+SUBPROGRAM int pass_icmp_error(struct __sk_buff *skb, const struct packet *error,
+                               struct translation *translation) {
+  if (!error || !translation)
+    return TC_NEXT;
+  struct packet quoted = {.l3 = error->payload};
+  if (!follow_quote(skb, error, &quoted, translation))
+    return TC_NEXT;
+  if (!rewrite_icmp_error(skb, error, &quoted, &translation->to))
+    return drop(OUTCOME_DROP_REWRITE_FAILED, error);
+  return send_on(skb, error, translation);
+}
+
+// In IPv6 the quote is an option, after two addresses and perhaps a link-layer address option.
+INLINE __u32 quote_in_redirect(struct __sk_buff *skb, const struct packet *redirect) {
+  enum { OPTION_UNIT = 8, OPTION_REDIRECTED_HEADER = 4 };
+  if (!redirect->ipv6)
+    return redirect->payload;
+  __u32 offset = redirect->payload + 2 * sizeof(struct address);
+  struct {
+    __u8 type, units;
+  } option = {};
+  if (!bpf_skb_load_bytes(skb, offset, &option, sizeof(option)) &&
+      option.type != OPTION_REDIRECTED_HEADER)
+    offset += option.units * OPTION_UNIT;
+  return offset + OPTION_UNIT;
+}
+
+// The node forwards a translated packet out of the device it came in by, and tells the sender to go
+// direct next time: advice about a destination that the sender never used.
+SUBPROGRAM int pass_icmp_redirect(struct __sk_buff *skb, const struct packet *redirect,
+                                  struct translation *spare) {
+  if (!redirect || redirect->tuple.side != SIDE_EGRESS)
+    return TC_NEXT;
+  struct packet quoted = {.l3 = quote_in_redirect(skb, redirect)};
+  if (!follow_quote(skb, redirect, &quoted, spare))
+    return TC_NEXT;
+  return drop(OUTCOME_DROP_ICMP_REDIRECT, &quoted);
+}

@@ -1,0 +1,142 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// Finds a packet's flow, and says how to translate it. tc and XDP both come through here.
+#pragma once
+
+#include "links.h"
+#include "track.h"
+
+struct match {
+  // The key of the flow's owner.
+  struct tuple owner;
+  // The owner; or the link itself, if it is retired.
+  struct flow *flow;
+  enum role role;
+};
+
+INLINE bool match_flow(const struct tuple *key, struct match *match) {
+  struct flow *entry = find_flow(key);
+  if (!entry)
+    return false;
+  match->flow = entry;
+  match->role = entry->role;
+  if (match->role == ROLE_OWNER) {
+    match->owner = *key;
+    return true;
+  }
+  match->owner = entry->owner;
+  if (!still_under(entry, key))
+    return false;
+  if (!(entry->flags & FLOW_RETIRED))
+    match->flow = find_flow(&match->owner);
+  return match->flow;
+}
+
+// Call it after reading from the flow, and before acting on what was read.
+INLINE bool match_holds(const struct match *match, const struct tuple *key) {
+  return still_under(match->flow, match->flow->flags & FLOW_RETIRED ? key : &match->owner);
+}
+
+INLINE bool may_take_short_cut(const struct match *match, const struct tuple *key) {
+  return (match->flow->flags & FLOW_SHORT_CUT) && key->side == SIDE_INGRESS;
+}
+
+INLINE void translate_request(const struct match *match, bool short_cut, struct translation *out) {
+  const struct flow *flow = match->flow;
+  const struct backend *backend = &flow->connection.backend;
+  bool to_inner = match->role == ROLE_OWNER && match->owner.side == SIDE_INGRESS && !short_cut;
+  set_destination(&out->to, &backend->address, backend->port);
+  if (to_inner)
+    set_source(&out->to, &match->owner.source, flow->inner_port);
+  else
+    set_source(&out->to, &flow->connection.wire_source, flow->wire_port);
+
+  out->ifindex = 0;
+  if (flow->flags & FLOW_FROM_NODE)
+    out->exit = flow->flags & FLOW_TO_NODE ? EXIT_NODE : EXIT_REROUTE;
+  else
+    out->exit = short_cut ? EXIT_SHORT_CUT : EXIT_ONWARD;
+}
+
+INLINE void translate_reply(const struct match *match, const struct tuple *key, bool short_cut,
+                            struct translation *out) {
+  const struct flow *flow = match->flow;
+  bool to_inner = match->role == ROLE_WIRE_REPLY && match->owner.side == SIDE_INGRESS && !short_cut;
+  if (to_inner) {
+    set_source(&out->to, &key->source, key->source_port);
+    set_destination(&out->to, &match->owner.source, flow->inner_port);
+  } else {
+    set_reply(&out->to, &match->owner, key->side);
+  }
+
+  out->ifindex = flow->arrival_ifindex;
+  if (flow->flags & FLOW_FROM_NODE)
+    out->exit = EXIT_NODE;
+  else if (short_cut)
+    out->exit = EXIT_SHORT_CUT;
+  else
+    out->exit = !to_inner && (flow->flags & FLOW_FROM_UPLINK) ? EXIT_VIA_DEVICE : EXIT_ONWARD;
+}
+
+INLINE void translate(const struct match *match, const struct tuple *key, bool short_cut,
+                      struct translation *out) {
+  out->to.protocol = key->protocol;
+  if (match->role == ROLE_OWNER || match->role == ROLE_INNER)
+    translate_request(match, short_cut, out);
+  else
+    translate_reply(match, key, short_cut, out);
+}
+
+// A packet may meet its flow at two hooks. It is tracked at one: a request where it first arrives,
+// and a reply where it gets the frontend's address back.
+INLINE void track_match(const struct match *match, const struct packet *packet, bool short_cut,
+                        __u32 ifindex) {
+  struct flow *flow = match->flow;
+  bool at_other_hook =
+      match->role == ROLE_INNER ||
+      (match->role == ROLE_WIRE_REPLY && match->owner.side == SIDE_INGRESS && !short_cut);
+  if (at_other_hook || (flow->flags & FLOW_RETIRED))
+    return;
+  if (match->role == ROLE_OWNER)
+    flow->arrival_ifindex = ifindex;
+  track_packet(flow, packet, match->role == ROLE_OWNER ? CLIENT : BACKEND);
+  save_flow(&match->owner, flow);
+}
+
+enum following {
+  FOLLOW_TRANSLATED,
+  FOLLOW_UNKNOWN,
+  // The packet matches a flow, but should get a new one.
+  FOLLOW_OUTLIVED,
+  // The flow is to be masqueraded, and has no source on the wire yet.
+  FOLLOW_NEEDS_SOURCE,
+};
+
+enum follow_mode {
+  // Only translate. Without this, the packet also counts towards its flow's state.
+  JUST_LOOK = 1 << 0,
+  // The flow was made for this very packet.
+  JUST_OPENED = 1 << 1,
+  THROUGH_STACK = 1 << 2,
+};
+
+SUBPROGRAM int follow_flow(const struct packet *packet, struct translation *out, __u32 ifindex,
+                           enum follow_mode mode) {
+  struct match match;
+  if (!packet || !out || !match_flow(&packet->tuple, &match))
+    return FOLLOW_UNKNOWN;
+  if (match.role == ROLE_OWNER && !(mode & (JUST_LOOK | JUST_OPENED)) &&
+      outlives_flow(match.flow, packet))
+    return FOLLOW_OUTLIVED;
+  if (match.role == ROLE_INNER && !match.flow->wire_port)
+    return FOLLOW_NEEDS_SOURCE;
+
+  bool short_cut = !(mode & THROUGH_STACK) && may_take_short_cut(&match, &packet->tuple);
+  translate(&match, &packet->tuple, short_cut, out);
+  if (!match_holds(&match, &packet->tuple)) {
+    out->exit = EXIT_UNTOUCHED;
+    return FOLLOW_UNKNOWN;
+  }
+  if (!(mode & JUST_LOOK))
+    track_match(&match, packet, short_cut, ifindex);
+  return FOLLOW_TRANSLATED;
+}

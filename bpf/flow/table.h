@@ -1,0 +1,117 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// The flow table. Every tuple of every flow is a key in one map, so inserting a key claims it.
+//
+// While a new table takes over from an old one, some hooks still run programs that know only the
+// old one. Until `adopt_flows` has run, the old table is therefore the truth: reads come through it
+// and writes go to both. A layout may only grow at its end, so the two share a prefix.
+#pragma once
+
+#include "../tuple.h"
+
+// Five independent multiplications: unlike the Service tables' seal, this one is paid per packet.
+INLINE seal seal_of_tuple(const struct tuple *key) {
+  const word64 *words = (const word64 *)key;
+  return (words[0] * 0x9e3779b97f4a7c15 + words[1] * 0xc2b2ae3d27d4eb4f +
+          words[2] * 0x165667b19e3779f9 + words[3] * 0x27d4eb2f165667c5 +
+          words[4] * 0x85ebca77c2b2ae63) >>
+         32;
+}
+
+// Call it after reading from `flow`: false if the element has since been reused for another key.
+INLINE bool still_under(const struct flow *flow, const struct tuple *key) {
+  barrier();
+  return flow->seal == seal_of_tuple(key);
+}
+
+INLINE struct flow_census *get_census(void) { return array_element(&flow_census, 0); }
+
+// The queue holds a ticket for each owner and each retired link: its key, with the flow's serial
+// number in the padding so that a later flow under the same key is not mistaken for it.
+INLINE bool needs_ticket(const struct flow *flow) {
+  return flow->role == ROLE_OWNER || (flow->flags & FLOW_RETIRED);
+}
+
+INLINE __u8 serial_of(const struct flow *flow) {
+  return flow->role == ROLE_OWNER ? flow->connection.serial : 0;
+}
+
+SUBPROGRAM int issue_ticket(const struct tuple *key, __u8 serial) {
+  struct flow_census *census = get_census();
+  if (!key || !census)
+    return false;
+  struct tuple ticket = *key;
+  ticket.pad = serial;
+  if (bpf_map_push_elem(&flow_queue, &ticket, 0))
+    return false;
+  __sync_fetch_and_add(&census->count, 1);
+  return true;
+}
+
+INLINE bool table_has_room(void) {
+  const struct flow_census *census = get_census();
+  return census && census->count < options.max_flows;
+}
+
+INLINE bool is_migrating(void) {
+  if (!options.previous_flow_size)
+    return false;
+  const struct flow_census *census = get_census();
+  return census && !census->adopted;
+}
+
+INLINE void copy_shared_prefix(void *to, const void *from) {
+  for (__u32 i = 0; i < sizeof(struct flow) / 8 && i < options.previous_flow_size / 8; i++)
+    ((word64 *)to)[i] = ((const volatile word64 *)from)[i];
+}
+
+static const struct flow blank_flow;
+
+SUBPROGRAM int read_through(const struct tuple *key) {
+  if (!key || !options.previous_flow_size)
+    return 0;
+  const struct flow *previous = bpf_map_lookup_elem(&previous_flows, key);
+  if (!previous)
+    return 0;
+  bool added = !bpf_map_update_elem(&flows, key, &blank_flow, BPF_NOEXIST);
+  struct flow *flow = bpf_map_lookup_elem(&flows, key);
+  if (!flow)
+    return 0;
+  __u8 serial = serial_of(flow);
+  copy_shared_prefix(flow, previous);
+  bool is_new = added || serial != serial_of(flow);
+  if (is_new && needs_ticket(flow) && !(table_has_room() && issue_ticket(key, serial_of(flow))))
+    bpf_map_delete_elem(&flows, key);
+  return 0;
+}
+
+INLINE struct flow *find_flow(const struct tuple *key) {
+  if (is_migrating())
+    read_through(key);
+  return bpf_map_lookup_elem(&flows, key);
+}
+
+// Call it after changing a flow in place.
+INLINE void save_flow(const struct tuple *key, const struct flow *flow) {
+  struct flow *previous = is_migrating() ? bpf_map_lookup_elem(&previous_flows, key) : NULL;
+  if (previous)
+    copy_shared_prefix(previous, flow);
+}
+
+// Fails if the key is taken.
+INLINE bool insert_flow(const struct tuple *key, struct flow *flow) {
+  flow->seal = seal_of_tuple(key);
+  if (is_migrating() && bpf_map_lookup_elem(&previous_flows, key))
+    return false;
+  if (bpf_map_update_elem(&flows, key, flow, BPF_NOEXIST))
+    return false;
+  if (is_migrating())
+    bpf_map_update_elem(&previous_flows, key, flow, BPF_NOEXIST);
+  return true;
+}
+
+// Of several CPUs that delete one key, only one is told that it did.
+INLINE bool delete_flow(const struct tuple *key) {
+  if (is_migrating())
+    bpf_map_delete_elem(&previous_flows, key);
+  return !bpf_map_delete_elem(&flows, key);
+}

@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// A parsed packet, and what is to become of it. Neither depends on the hook or the family.
+#pragma once
+
+#include <linux/if_ether.h>
+
+#include "../tuple.h"
+
+enum packet_kind {
+  // Not ours to translate, or malformed.
+  PACKET_OTHER,
+  // The headers go on past the bytes at hand.
+  PACKET_CUT_SHORT,
+  // TCP, UDP or SCTP, with its ports: a whole packet or a first fragment.
+  PACKET_TRANSPORT,
+  PACKET_LATER_FRAGMENT,
+  PACKET_ICMP_ERROR,
+  PACKET_ICMP_REDIRECT,
+};
+
+// TCP's flags. SCTP's chunk types are put in the same terms.
+enum signals : __u8 {
+  SIGNAL_FIN = 0x01,
+  SIGNAL_SYN = 0x02,
+  SIGNAL_RST = 0x04,
+  SIGNAL_ACK = 0x10,
+  SIGNAL_ALL = SIGNAL_FIN | SIGNAL_SYN | SIGNAL_RST | SIGNAL_ACK,
+};
+
+struct packet {
+  struct tuple tuple;
+  // From the IP header on. Before parsing, the number of bytes that are really there.
+  __u32 length;
+  __u32 fragment_id;
+  // TCP's sequence numbers: the first in this segment, the one after its last, and the one it
+  // acknowledges. For SCTP, `sequence` is the verification tag.
+  __u32 sequence;
+  __u32 sequence_end;
+  __u32 acknowledged;
+  // Where the network header, the transport header and the payload start.
+  __u16 l3;
+  __u16 l4;
+  __u16 payload;
+  __be16 checksum;
+  enum signals signals;
+  __u8 hops_left;
+  bool ipv6;
+  bool fragment;
+  bool may_fragment;
+  // It is the copy inside an ICMP error, so it may end eight bytes into its transport header.
+  bool quoted;
+  __u8 pad[6];
+};
+
+// Where a packet goes from the hook.
+enum exit : __u32 {
+  EXIT_UNTOUCHED,
+  EXIT_DROP,
+  EXIT_REJECT,
+  // The rest are translated first.
+  EXIT_ONWARD,
+  // Out through `ifindex`, whichever device the stack chose.
+  EXIT_VIA_DEVICE,
+  // Past the stack: out through `ifindex` or, if that is zero, as the routes say.
+  EXIT_SHORT_CUT,
+  // Back into the stack, to be routed to its new destination.
+  EXIT_REROUTE,
+  // To a socket of this node.
+  EXIT_NODE,
+};
+
+struct translation {
+  struct tuple to;
+  __u32 ifindex;
+  enum exit exit;
+};
+
+// Whether this packet could be the first of a flow.
+INLINE bool may_open_flow(const struct packet *packet) {
+  return packet->tuple.protocol == PROTOCOL_UDP || (packet->signals & SIGNAL_ALL) == SIGNAL_SYN;
+}
+
+// The bytes that a program can reach directly.
+struct frame {
+  void *start;
+  void *end;
+};
+
+#define FRAME_OF(context)                                                                          \
+  ((struct frame){(void *)(long)(context)->data, (void *)(long)(context)->data_end})
+
+enum { MAX_HEADER_OFFSET = 2048 };
+
+INLINE void *bytes_at(struct frame frame, __u64 offset, __u32 size) {
+  // Keeps the compiler from checking one copy of the offset and using another.
+  barrier_var(offset);
+  if (offset > MAX_HEADER_OFFSET)
+    return NULL;
+  void *at = frame.start + offset;
+  barrier_var(at);
+  return at + size <= frame.end ? at : NULL;
+}
+
+#define HEADER_AT(frame, offset, type) ((type *)bytes_at(frame, offset, sizeof(type)))

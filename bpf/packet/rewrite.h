@@ -1,0 +1,116 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// Writes a new tuple into a packet, keeping its checksums right.
+#pragma once
+
+#include "checksum.h"
+#include "sctp.h"
+
+// `hops` is taken off the time to live, for a packet that the stack will not forward.
+INLINE bool write_addresses(struct frame frame, const struct packet *packet, const struct tuple *to,
+                            __u8 hops) {
+  if (packet->ipv6) {
+    struct ipv6hdr *ip = HEADER_AT(frame, packet->l3, struct ipv6hdr);
+    if (!ip)
+      return false;
+    __builtin_memcpy(&ip->saddr, &to->source, sizeof(struct address));
+    __builtin_memcpy(&ip->daddr, &to->destination, sizeof(struct address));
+    ip->hop_limit -= hops;
+    return true;
+  }
+  struct iphdr *ip = HEADER_AT(frame, packet->l3, struct iphdr);
+  if (!ip)
+    return false;
+  ip->saddr = to->source.words[3];
+  ip->daddr = to->destination.words[3];
+  ip->ttl -= hops;
+  ip->check = amended(ip->check, address_change(&packet->tuple, to) + negate(bpf_htons(hops << 8)));
+  return true;
+}
+
+INLINE bool write_ports(struct frame frame, const struct packet *packet, const struct tuple *to) {
+  struct port_pair *ports = HEADER_AT(frame, packet->l4, struct port_pair);
+  if (ports)
+    *ports = (struct port_pair){to->source_port, to->destination_port};
+  return ports;
+}
+
+// Amends a finished TCP or UDP checksum, if the frame reaches that far. Returns what that adds to
+// a sum over the frame.
+INLINE __u16 amend_finished_checksum(struct frame frame, const struct packet *packet,
+                                     const struct tuple *to) {
+  __sum16 *field = HEADER_AT(frame, checksum_offset(packet), __sum16);
+  bool udp = packet->tuple.protocol == PROTOCOL_UDP;
+  if (!field || packet->tuple.protocol == PROTOCOL_SCTP || (udp && !*field))
+    return 0;
+  __sum16 before = *field;
+  __sum16 after =
+      amended(before, address_change(&packet->tuple, to) + port_change(&packet->tuple, to));
+  // In UDP, zero says that there is no checksum.
+  if (udp && !after)
+    after = 0xffff;
+  *field = after;
+  return fold((__u64)after + negate(before));
+}
+
+// The helper knows whether the checksum is finished or left to the device.
+INLINE bool amend_skb_checksum(struct __sk_buff *skb, const struct packet *packet,
+                               const struct tuple *to) {
+  __u32 offset = checksum_offset(packet);
+  __u64 flags = packet->tuple.protocol == PROTOCOL_UDP ? BPF_F_MARK_MANGLED_0 : 0;
+  __u16 addresses = address_change(&packet->tuple, to);
+  if (bpf_l4_csum_replace(skb, offset, 0, addresses, flags | BPF_F_PSEUDO_HDR) ||
+      bpf_l4_csum_replace(skb, offset, 0, port_change(&packet->tuple, to), flags))
+    return false;
+  // In a sum that the device took over the whole packet, the helper allows for a change to IPv4's
+  // header checksum. IPv6 has none.
+  if (packet->ipv6 && (packet->checksum || !flags))
+    bpf_csum_update(skb, addresses);
+  return true;
+}
+
+SUBPROGRAM int rewrite_transport(struct __sk_buff *skb, const struct packet *packet,
+                                 const struct tuple *to, __u8 hops) {
+  if (!packet || !to)
+    return false;
+  struct frame frame = FRAME_OF(skb);
+  if (!write_addresses(frame, packet, to, hops) || !write_ports(frame, packet, to))
+    return false;
+  if (packet->tuple.protocol == PROTOCOL_SCTP)
+    return amend_sctp_checksum(skb, packet, to);
+  return amend_skb_checksum(skb, packet, to);
+}
+
+// A later fragment has only addresses; the first one carries the checksum for all.
+SUBPROGRAM int rewrite_later_fragment(struct __sk_buff *skb, const struct packet *packet,
+                                      const struct tuple *to) {
+  if (!packet || !to || !write_addresses(FRAME_OF(skb), packet, to, 0))
+    return false;
+  if (packet->ipv6)
+    bpf_csum_update(skb, address_change(&packet->tuple, to));
+  return true;
+}
+
+// Translates an ICMP error, and the packet that it quotes the opposite way. Like netfilter, it
+// makes the error come from the far end of the flow, so no address behind the Service shows.
+SUBPROGRAM int rewrite_icmp_error(struct __sk_buff *skb, const struct packet *error,
+                                  const struct packet *quoted, const struct tuple *to) {
+  if (!error || !quoted || !to)
+    return false;
+  struct tuple quoted_to;
+  set_reply(&quoted_to, to, to->side);
+
+  struct frame frame = FRAME_OF(skb);
+  if (!write_addresses(frame, quoted, &quoted_to, 0) || !write_ports(frame, quoted, &quoted_to) ||
+      !write_addresses(frame, error, to, 0))
+    return false;
+  __u32 change = amend_finished_checksum(frame, quoted, &quoted_to);
+  change += port_change(&quoted->tuple, &quoted_to);
+  // An IPv4 header sums to the same whatever it holds, and ICMP has no pseudo-header there.
+  if (error->ipv6)
+    change += address_change(&quoted->tuple, &quoted_to) + address_change(&error->tuple, to);
+
+  struct icmp_header *icmp = HEADER_AT(frame, error->l4, struct icmp_header);
+  if (icmp)
+    icmp->checksum = amended(icmp->checksum, change);
+  return icmp != NULL;
+}

@@ -1,0 +1,139 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// The ways in which a tc program sends a packet somewhere other than where it was going.
+#pragma once
+
+#include <linux/if_packet.h>
+#include <linux/pkt_cls.h>
+
+#include "../report.h"
+#include "../route.h"
+#include "icmp.h"
+#include "rewrite.h"
+
+// Hands the packet to the next tc program, and then to the stack.
+#define TC_NEXT TC_ACT_UNSPEC
+
+// A redirected packet meets our egress hook on its way out. This value in `tc_index` tells that
+// hook that the packet is finished; `mark` belongs to the CNI.
+enum { FINISHED = 0x4846 };
+
+INLINE int drop(enum outcome reason, const struct packet *packet) {
+  report(reason, &packet->tuple, 0, NULL);
+  return TC_ACT_SHOT;
+}
+
+// Every redirect but one to a device's own kind needs an Ethernet header, if only to discard it.
+INLINE bool write_ethernet(struct __sk_buff *skb, const struct packet *packet, const __u8 *source,
+                           const __u8 *destination) {
+  if (!packet->l3 && bpf_skb_change_head(skb, ETH_HLEN, 0))
+    return false;
+  struct ethhdr *ethernet = HEADER_AT(FRAME_OF(skb), 0, struct ethhdr);
+  if (!ethernet)
+    return false;
+  __builtin_memcpy(ethernet->h_source, source, ETH_ALEN);
+  __builtin_memcpy(ethernet->h_dest, destination, ETH_ALEN);
+  ethernet->h_proto = skb->protocol;
+  return true;
+}
+
+INLINE bool blank_ethernet(struct __sk_buff *skb, const struct packet *packet) {
+  const __u8 nobody[ETH_ALEN] = {};
+  return write_ethernet(skb, packet, nobody, nobody) && !bpf_skb_change_type(skb, PACKET_HOST);
+}
+
+// The kernel routes the packet and resolves the next hop. Sent to loopback this way, it is
+// delivered like the node's own traffic, with no reverse-path check.
+SUBPROGRAM int send_through(struct __sk_buff *skb, const struct packet *packet, __u32 ifindex) {
+  if (!packet)
+    return TC_ACT_SHOT;
+  if (!blank_ethernet(skb, packet))
+    return drop(OUTCOME_DROP_REWRITE_FAILED, packet);
+  skb->tc_index = FINISHED;
+  return (int)bpf_redirect_neigh(ifindex, NULL, 0, 0);
+}
+
+// Arriving on loopback without its old route, the packet is routed and filtered afresh.
+INLINE int send_to_be_rerouted(struct __sk_buff *skb, const struct packet *packet) {
+  if (!blank_ethernet(skb, packet))
+    return drop(OUTCOME_DROP_REWRITE_FAILED, packet);
+  return (int)bpf_redirect(LOOPBACK_IFINDEX, BPF_F_INGRESS);
+}
+
+// Answers the packet's sender with an ICMP error: see become_icmp_error.
+SUBPROGRAM int send_error(struct __sk_buff *skb, const struct packet *packet, __u32 mtu) {
+  if (!packet || !become_icmp_error(skb, packet, mtu))
+    return TC_ACT_SHOT;
+  if (packet->tuple.side == SIDE_EGRESS)
+    return send_through(skb, packet, LOOPBACK_IFINDEX);
+  if (packet->l3) {
+    struct ethhdr came = {};
+    if (bpf_skb_load_bytes(skb, 0, &came, sizeof(came)) ||
+        !write_ethernet(skb, packet, came.h_dest, came.h_source))
+      return TC_ACT_SHOT;
+  }
+  skb->tc_index = FINISHED;
+  return (int)bpf_redirect(skb->ifindex, 0);
+}
+
+// The length of the packet, or of each of the segments that it will be cut into.
+INLINE __u32 length_on_wire(const struct __sk_buff *skb, const struct packet *packet) {
+  return skb->gso_size ? packet->payload - packet->l3 + skb->gso_size : packet->length;
+}
+
+// Not a tc action: the packet is untouched, and must go through the stack after all.
+enum { SHORT_CUT_DECLINED = -2 };
+
+// Conntrack has seen only the flow's first packet, and may call any later one invalid. So whatever
+// the stack would have done for such a packet is done here, short of fragmenting it.
+SUBPROGRAM int send_by_short_cut(struct __sk_buff *skb, const struct packet *packet,
+                                 const struct translation *translation) {
+  if (!packet || !translation || packet->hops_left <= 1)
+    return SHORT_CUT_DECLINED;
+  struct bpf_fib_lookup route;
+  long result =
+      find_route(skb, &route, &translation->to, translation->ifindex, length_on_wire(skb, packet));
+  if (result == BPF_FIB_LKUP_RET_FRAG_NEEDED && !packet->may_fragment) {
+    report(OUTCOME_DROP_TOO_BIG, &packet->tuple, 0, NULL);
+    return send_error(skb, packet, route.mtu_result);
+  }
+  if (!leads_somewhere(result))
+    return SHORT_CUT_DECLINED;
+  if (!rewrite_transport(skb, packet, &translation->to, 1))
+    return drop(OUTCOME_DROP_REWRITE_FAILED, packet);
+
+  struct moment *last_use = last_neighbour_use(&route);
+  if (result == BPF_FIB_LKUP_RET_NO_NEIGH || !last_use)
+    return send_through(skb, packet, route.ifindex);
+  if (neighbour_is_due(last_use)) {
+    last_use->at = now();
+    return send_through(skb, packet, route.ifindex);
+  }
+  if (!write_ethernet(skb, packet, route.smac, route.dmac))
+    return drop(OUTCOME_DROP_REWRITE_FAILED, packet);
+  skb->tc_index = FINISHED;
+  return (int)bpf_redirect(route.ifindex, 0);
+}
+
+// Sends a packet that has been rewritten.
+SUBPROGRAM int send_on(struct __sk_buff *skb, const struct packet *packet,
+                       const struct translation *translation) {
+  if (!packet || !translation)
+    return TC_ACT_SHOT;
+  __u32 ifindex = translation->ifindex;
+  switch (translation->exit) {
+  case EXIT_NODE:
+    return send_through(skb, packet, LOOPBACK_IFINDEX);
+  case EXIT_REROUTE:
+    return send_to_be_rerouted(skb, packet);
+  case EXIT_VIA_DEVICE:
+    // With no route back through the arrival device, the network is asymmetric on purpose.
+    if (ifindex == skb->ifindex || !device_towards(skb, &translation->to, ifindex))
+      return TC_NEXT;
+    return send_through(skb, packet, ifindex);
+  case EXIT_SHORT_CUT:
+    ifindex = device_towards(skb, &translation->to, ifindex);
+    return ifindex ? send_through(skb, packet, ifindex) : drop(OUTCOME_DROP_NO_ROUTE, packet);
+  default:
+    return TC_NEXT;
+  }
+}

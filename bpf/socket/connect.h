@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// connect(), and giving a connected socket back the address that it asked for.
+#pragma once
+
+#include "request.h"
+#include "steering.h"
+
+enum socket_verdict { SOCKET_AS_IS, SOCKET_REDIRECT, SOCKET_REFUSE };
+
+// The kernel ties a connected UDP socket to its peer for good. So the node's are connected to the
+// stand-in address, where each datagram meets the packet path and can be moved to a live backend.
+INLINE bool use_stand_in(struct request *request) {
+  const struct family_settings *family = settings_for(&request->tuple.destination);
+  if (!family || is_unset(&family->stand_in))
+    return false;
+  request->backend = (struct backend){family->stand_in, bpf_htons(STAND_IN_PORT), 0};
+  return true;
+}
+
+INLINE enum socket_verdict connect_to_backend(struct request *request, enum reading found) {
+  enum choice choice = choose_socket_backend(request, found);
+  if (choice == CHOICE_MADE)
+    return SOCKET_REDIRECT;
+  // Any other refusal is a silent drop, which only the packet path can act out.
+  if (choice != CHOICE_REFUSED || request->refusal != OUTCOME_DROP_NO_ENDPOINTS ||
+      request->tuple.protocol != PROTOCOL_TCP)
+    return SOCKET_AS_IS;
+  report(request->refusal, &request->tuple, request->frontend.id, NULL);
+  return SOCKET_REFUSE;
+}
+
+// On SOCKET_REDIRECT, `request.backend` is where to connect.
+SUBPROGRAM int steer_connect(struct bpf_sock_addr *call, struct request *request) {
+  if (!request)
+    return SOCKET_AS_IS;
+  // A socket can be connected more than once.
+  bpf_sk_storage_delete(&steerings, call->sk);
+  enum reading found = find_socket_frontend(call, request);
+  if (found == READ_ABSENT)
+    return SOCKET_AS_IS;
+
+  // A socket that is bound to a device cannot reach loopback.
+  bool stands_in =
+      call->protocol == PROTOCOL_UDP && request->origin == ORIGIN_NODE && !call->sk->bound_dev_if;
+  enum socket_verdict verdict = SOCKET_AS_IS;
+  if (!stands_in)
+    verdict = connect_to_backend(request, found);
+  else if (use_stand_in(request))
+    verdict = SOCKET_REDIRECT;
+  if (verdict != SOCKET_REDIRECT)
+    return verdict;
+
+  struct steering *steering =
+      bpf_sk_storage_get(&steerings, call->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+  if (!steering)
+    return SOCKET_AS_IS;
+  *steering = (struct steering){frontend_key_of(&request->tuple), request->backend, stands_in};
+  return SOCKET_REDIRECT;
+}
+
+// If `peer` is where this socket was steered, replaces it with the frontend.
+INLINE bool restore_frontend(struct bpf_sock_addr *call, struct backend *peer) {
+  const struct steering *steering = bpf_sk_storage_get(&steerings, call->sk, NULL, 0);
+  if (!steering || !is_backend(&steering->peer, &peer->address, peer->port))
+    return false;
+  *peer = (struct backend){steering->frontend.address, steering->frontend.port, 0};
+  return true;
+}

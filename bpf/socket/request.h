@@ -1,0 +1,87 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// Decides whether a socket call is ours to translate, and picks its backend.
+#pragma once
+
+#include "../report.h"
+#include "../service/select.h"
+
+// When each network namespace first used a socket.
+MAP(namespaces, LRU_HASH, __u64, struct moment, 1 << 12, 0);
+
+// A pod that is born while the agent is down has no program on its veth. The cgroup hooks were
+// there before it, so they serve it until the agent is back.
+INLINE bool born_without_agent(__u64 netns) {
+  const struct moment *beat = array_element(&heartbeat, 0);
+  const struct moment *first_seen = bpf_map_lookup_elem(&namespaces, &netns);
+  struct moment born = {first_seen ? first_seen->at : bpf_ktime_get_ns()};
+  if (!first_seen)
+    bpf_map_update_elem(&namespaces, &netns, &born, BPF_NOEXIST);
+  return beat && born.at > beat->at && older_than(beat->at, SECOND);
+}
+
+INLINE bool is_node_socket(struct bpf_sock_addr *call) {
+  const struct settings *current = get_settings();
+  return current && bpf_get_netns_cookie(call) == current->node_netns;
+}
+
+INLINE bool is_ours_to_translate(struct bpf_sock_addr *call) {
+  if (call->protocol != PROTOCOL_TCP && call->protocol != PROTOCOL_UDP)
+    return false;
+  if (is_node_socket(call))
+    return true;
+  bool uncovered =
+      is_enabled(SETTINGS_COVER_NEW_PODS) && born_without_agent(bpf_get_netns_cookie(call));
+  return uncovered || (call->protocol == PROTOCOL_TCP && is_enabled(SETTINGS_POD_SOCKETS));
+}
+
+// The kernel would refuse to route such a socket to a backend off the node.
+INLINE bool is_bound_to_loopback(const struct bpf_sock *socket, const struct address *destination) {
+  struct address source = from_ipv4(socket->src_ip4);
+  if (!is_ipv4(destination)) {
+    const volatile __u32 *words = socket->src_ip6;
+    source = (struct address){{words[0], words[1], words[2], words[3]}};
+  }
+  return is_loopback(&source);
+}
+
+// Completes a request whose destination is set, and finds its frontend. Whatever is turned down
+// here can still be translated by the packet path.
+SUBPROGRAM int find_socket_frontend(struct bpf_sock_addr *call, struct request *request) {
+  if (!request || !is_ours_to_translate(call))
+    return READ_ABSENT;
+  struct tuple *tuple = &request->tuple;
+  const struct family_settings *family = settings_for(&tuple->destination);
+  if (!family)
+    return READ_ABSENT;
+  tuple->protocol = call->protocol;
+  tuple->side = SIDE_EGRESS;
+  request->from_socket = true;
+  if (is_node_socket(call)) {
+    request->origin = ORIGIN_NODE;
+    tuple->source = family->node;
+  } else {
+    request->origin = family->detector == DETECTOR_NONE ? ORIGIN_OUTSIDE : ORIGIN_POD;
+    __u64 netns = bpf_get_netns_cookie(call);
+    tuple->source = (struct address){{0, netns >> 32, 0, netns}};
+  }
+
+  enum reading found = find_frontend(tuple, request->origin, &request->frontend);
+  if (found == READ_ABSENT || is_enabled(SETTINGS_DRAINING) ||
+      is_bound_to_loopback(call->sk, &tuple->destination))
+    return READ_ABSENT;
+  // Only the packet path can see whether a node-local cache is listening there.
+  if (request->frontend.kind == FRONTEND_CLUSTER_IP && is_node_address(&tuple->destination))
+    return READ_ABSENT;
+  return found;
+}
+
+SUBPROGRAM int choose_socket_backend(struct request *request, enum reading found) {
+  if (!request)
+    return CHOICE_NONE;
+  enum choice choice = choose_backend(request, found);
+  if (choice == CHOICE_MADE) {
+    report(OUTCOME_SOCKET_TRANSLATED, &request->tuple, request->frontend.id, &request->backend);
+    add_traffic(request->frontend.id, &request->backend, 1, 0);
+  }
+  return choice;
+}
