@@ -5,8 +5,8 @@ set -eu
 cd "$(dirname "$0")/.."
 
 BUILD_PACKAGES='clang-19 cmake g++ libbpf-dev llvm-19 make'
-DEMO_PACKAGES='bpftool conntrack iproute2 nftables procps util-linux'
-TEST_PACKAGES='clang-format-19 clang-tidy-19 containernetworking-plugins etcd-server ethtool
+DEMO_PACKAGES='bpftool conntrack ethtool iproute2 nftables procps util-linux'
+TEST_PACKAGES='clang-format-19 clang-tidy-19 containernetworking-plugins etcd-server
   ipset iptables openssl socat'
 FULL_PACKAGES='ipvsadm'
 

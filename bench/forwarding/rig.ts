@@ -45,10 +45,7 @@ export class Rig {
     const backend = await lab.addPod('backend', await lab.addNode());
     const client = await lab.addOutsider('client');
     const { nodePortNumber: nodePort } = await lab.expose('bench', { backends: [backend] });
-    const rig = new Rig({ lab, node, client, backend, nodePort, generator });
-    // A veth takes frames from XDP only with GRO on. Other frames keep their usual path.
-    await lab.router.run(['ethtool', '--offload', rig.#wire, 'gro', 'on']);
-    return rig;
+    return new Rig({ lab, node, client, backend, nodePort, generator });
   }
 
   /** Nanoseconds for each packet that the node discards unread, with no program attached. */

@@ -66,6 +66,8 @@ export class Router extends Host {
   async plugIn(end: LinkEnd, bridge: 'lan' | 'wan'): Promise<void> {
     await addVeth(end, [this, this.portOf(end)]);
     await this.ip(`link set ${this.portOf(end)} master ${bridge}`);
+    // A veth takes frames from its peer's XDP program only with GRO on.
+    await this.run(['ethtool', '--offload', this.portOf(end), 'gro', 'on']);
   }
 
   override async destroy(): Promise<void> {
