@@ -56,7 +56,7 @@ export class ApiSource implements Source {
       clock,
     });
     this.#events = new EventSender(this.#client, context, stop);
-    this.#snapshot = new SnapshotKeeper(context, () => this.#ageMs());
+    this.#snapshot = new SnapshotKeeper(context, () => this.#ageMs('services', 'endpointslices'));
 
     const resources = resourcesOf(context);
     const heartbeat = (): number => heartbeatSeconds(this.#nodeCount);
@@ -75,7 +75,7 @@ export class ApiSource implements Source {
   }
 
   status(): SourceStatus {
-    const ageMs = this.#ageMs();
+    const ageMs = this.#ageMs('services', 'endpointslices', 'nodes');
     const lastError = Object.values(this.#reflectors).find(({ failure }) => failure)?.failure;
     return {
       kind: 'api',
@@ -96,8 +96,8 @@ export class ApiSource implements Source {
     await this.#snapshot.close();
   }
 
-  #ageMs(): number | undefined {
-    const times = Object.values(this.#reflectors).map(({ currentAt }) => currentAt ?? NaN);
+  #ageMs(...names: ResourceName[]): number | undefined {
+    const times = names.map((name) => this.#reflectors[name].currentAt ?? NaN);
     const oldest = Math.min(...times);
     return Number.isNaN(oldest) ? undefined : this.#context.clock.now() - oldest;
   }
@@ -186,8 +186,10 @@ export class ApiSource implements Source {
     const { clock } = this.#context;
     const { signal } = this.#stopping;
     while (!signal.aborted) {
-      this.#nodeCount = Math.max(1, await api.count(signal).catch(() => this.#nodeCount));
-      const periodMs = 2000 * LONG_WATCH_HEARTBEATS * heartbeatSeconds(this.#nodeCount);
+      const count = await api.count(signal).catch(() => undefined);
+      this.#nodeCount = Math.max(1, count ?? this.#nodeCount);
+      const heartbeats = count === undefined ? 1 : 2 * LONG_WATCH_HEARTBEATS;
+      const periodMs = 1000 * heartbeats * heartbeatSeconds(this.#nodeCount);
       await sleep(clock, jitter(clock, periodMs), signal);
     }
   }

@@ -8,6 +8,9 @@ import type { ListWatch } from './resource-api.ts';
 /** How long an event that is merely late has to arrive before it counts as lost. */
 export const LATE_EVENT_MS = 1000;
 const MIN_RETRY_MS = 5000;
+const RECHECK_MS = 60_000;
+/** Early audits use a tenth of the budget at most: a struggling server causes interruptions. */
+const EARLY_AUDIT_GAP = 10;
 
 export interface AuditParts {
   readonly api: ListWatch;
@@ -27,29 +30,37 @@ export interface AuditParts {
 export async function auditForever(parts: AuditParts, stop: AbortSignal): Promise<void> {
   const { mirror, reflector, clock, nodes } = parts;
   const spreadMs = (): number => auditSpreadMs(nodes(), mirror.size);
-  const periodMs = (): number => auditPeriodMs(nodes(), mirror.size) * (0.5 + clock.random());
   let wake = new AbortController();
-  let dueAt = Infinity;
-  const setDue = (time: number): void => {
-    dueAt = time;
+  let lastAuditAt = -Infinity;
+  // A function of the cluster's size, which may be learnt only after the time was drawn.
+  let regularAt = (): number => Infinity;
+  let earlyAt = Infinity;
+  const startPeriod = (): void => {
+    const [start, share] = [clock.now(), 0.5 + clock.random()];
+    regularAt = () => start + share * auditPeriodMs(nodes(), mirror.size);
+    earlyAt = Infinity;
     wake.abort();
   };
-  reflector.on('listed', () => setDue(clock.now() + periodMs()));
-  reflector.on('resumed', () =>
-    setDue(Math.min(dueAt, clock.now() + 2 * spreadMs() * clock.random())),
-  );
+  const bringForward = (delayMs: number): void => {
+    const soonest = Math.max(clock.now() + delayMs, lastAuditAt + EARLY_AUDIT_GAP * spreadMs());
+    earlyAt = Math.min(earlyAt, soonest + 2 * spreadMs() * clock.random());
+    wake.abort();
+  };
+  reflector.on('listed', startPeriod).on('resumed', () => bringForward(0));
   stop.addEventListener('abort', () => wake.abort());
 
   while (!stop.aborted) {
     wake = new AbortController();
-    if (clock.now() < dueAt) {
-      await sleep(clock, Math.min(dueAt - clock.now(), periodMs()), wake.signal);
+    const leftMs = Math.min(regularAt(), earlyAt) - clock.now();
+    if (leftMs > 0) {
+      await sleep(clock, Math.min(leftMs, RECHECK_MS), wake.signal);
       continue;
     }
-    dueAt = Infinity;
+    startPeriod();
+    lastAuditAt = clock.now();
     const wrong = reflector.watching ? await audit(parts, stop) : undefined;
-    dueAt = Math.min(dueAt, clock.now() + (wrong ? periodMs() : MIN_RETRY_MS + spreadMs()));
-    if (wrong) parts.onResult(wrong);
+    if (!wrong) bringForward(MIN_RETRY_MS);
+    else parts.onResult(wrong);
     // A list is right whatever the order of events, which patching single objects would not be.
     if (wrong?.length) reflector.relist();
   }

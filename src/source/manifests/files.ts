@@ -61,7 +61,7 @@ export class ManifestFiles {
   }
 
   close(): Promise<void> {
-    return this.#lastGood.saved();
+    return this.#lastGood.close();
   }
 
   async #read(name: string, stamp: string): Promise<ManifestFile | undefined> {

@@ -6,6 +6,7 @@ import type { Content } from '../content.ts';
 import { readSnapshot, writeSnapshot } from '../snapshot/file.ts';
 
 const SUFFIX = '.gz';
+const CLOSE_WITHIN_MS = 3000;
 
 /** What each manifest last served, kept on disk for an agent that starts while one is broken. */
 export class LastGood {
@@ -46,8 +47,11 @@ export class LastGood {
       });
   }
 
-  saved(): Promise<void> {
-    return this.#saving;
+  /** Finishes saving, unless there is so much left that it would hold up a restart. */
+  async close(): Promise<void> {
+    const timer = setTimeout(() => this.#unsaved.clear(), CLOSE_WITHIN_MS);
+    await this.#saving;
+    clearTimeout(timer);
   }
 
   async #write(): Promise<void> {
