@@ -1,3 +1,5 @@
+import { pipeline, type Readable } from 'node:stream';
+import { createGunzip } from 'node:zlib';
 import type { Clock } from '../clock.ts';
 import type { Connection } from './connection.ts';
 import type { Connector } from './connector.ts';
@@ -28,6 +30,7 @@ interface ClientParts {
   readonly clock: Clock;
 }
 
+const GUNZIP_CHUNK_BYTES = 128 * 1024;
 const MAX_REFUSAL_BYTES = 16 * 1024;
 /** A balancer may pick a better server for a new connection, but handshakes are not free. */
 const KEEP_FAILING_SERVER_MS = 10_000;
@@ -96,6 +99,7 @@ export class ApiClient {
           ...via.headers,
           'user-agent': 'holdfast',
           accept: 'application/json',
+          'accept-encoding': request.watchMs === undefined ? 'gzip' : 'identity',
           ...(request.body && { 'content-type': 'application/json' }),
         },
         body: request.body && JSON.stringify(request.body),
@@ -106,7 +110,7 @@ export class ApiClient {
         throw this.#refused(await refusalOf(response), request, connection);
 
       quietFrom = clock.now() + watchMs;
-      for await (const chunk of response.body) {
+      for await (const chunk of bodyOf(response)) {
         attempt.signal.throwIfAborted();
         request.onData?.(chunk as Buffer);
         quietFrom = Math.max(quietFrom, clock.now());
@@ -137,9 +141,16 @@ interface Exchange {
   readonly count: (code: string) => void;
 }
 
-async function refusalOf({ status, headers, body }: HttpResponse): Promise<Refusal> {
+function bodyOf({ headers, body }: HttpResponse): Readable {
+  if (headers['content-encoding'] !== 'gzip') return body;
+  // An error in either stream reaches whoever reads the last one.
+  return pipeline(body, createGunzip({ chunkSize: GUNZIP_CHUNK_BYTES }), () => undefined);
+}
+
+async function refusalOf(response: HttpResponse): Promise<Refusal> {
+  const { status, headers } = response;
   let text = '';
-  for await (const chunk of body) {
+  for await (const chunk of bodyOf(response)) {
     text += String(chunk);
     if (text.length > MAX_REFUSAL_BYTES) break;
   }
