@@ -53,7 +53,8 @@ INLINE bool is_multicast(const struct address *address) {
 }
 
 INLINE bool is_node_address(const struct address *address) {
-  return is_loopback(address) || bpf_map_lookup_elem(&addresses, address);
+  struct address key = *address;
+  return is_loopback(&key) || bpf_map_lookup_elem(&addresses, &key);
 }
 
 // The element of a per-family array that goes with an address.
@@ -80,4 +81,10 @@ INLINE void set_reply(struct tuple *reply, const struct tuple *tuple, enum side 
   reply->protocol = tuple->protocol;
   reply->side = side;
   reply->pad = 0;
+}
+
+INLINE void reverse(struct tuple *tuple) {
+  struct backend source = {tuple->source, tuple->source_port, 0};
+  set_source(tuple, &tuple->destination, tuple->destination_port);
+  set_destination(tuple, &source.address, source.port);
 }

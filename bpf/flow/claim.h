@@ -53,7 +53,8 @@ INLINE bool kernel_uses_inner(struct __sk_buff *skb, const struct workbench *ben
           socket_use(skb, inner, BPF_F_CURRENT_NETNS) == SOCKET_CONNECTED);
 }
 
-SUBPROGRAM int try_inner_port(struct __sk_buff *skb, struct workbench *bench, bool ask_kernel) {
+SUBPROGRAM int try_inner_port(struct __sk_buff *skb, bool ask_kernel) {
+  struct workbench *bench = get_workbench();
   if (!bench)
     return false;
   struct tuple *inner = &bench->key, *reply = &bench->other_key;
@@ -74,14 +75,15 @@ SUBPROGRAM int try_inner_port(struct __sk_buff *skb, struct workbench *bench, bo
 // under that port is this client's own connection.
 INLINE bool claim_inner(struct __sk_buff *skb, struct workbench *bench, bool is_ours) {
   for (int attempt = 0; attempt < PORT_ATTEMPTS; attempt++) {
-    if (try_inner_port(skb, bench, attempt > 0 || !is_ours))
+    if (try_inner_port(skb, attempt > 0 || !is_ours))
       return true;
     bench->flow.inner_port = random_port();
   }
   return false;
 }
 
-SUBPROGRAM int try_wire_port(struct __sk_buff *skb, struct workbench *bench) {
+SUBPROGRAM int try_wire_port(struct __sk_buff *skb) {
+  struct workbench *bench = get_workbench();
   if (!bench)
     return false;
   struct tuple *reply = &bench->key;
@@ -96,9 +98,9 @@ SUBPROGRAM int try_wire_port(struct __sk_buff *skb, struct workbench *bench) {
 }
 
 // Finds a port to go with the flow's `wire_source`.
-INLINE bool claim_wire(struct __sk_buff *skb, struct workbench *bench) {
+INLINE bool claim_wire(struct __sk_buff *skb) {
   for (int attempt = 0; attempt < PORT_ATTEMPTS; attempt++)
-    if (try_wire_port(skb, bench))
+    if (try_wire_port(skb))
       return true;
   return false;
 }

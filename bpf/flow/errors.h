@@ -13,9 +13,7 @@ INLINE enum following follow_on_device(struct packet *packet, struct translation
   if (result != FOLLOW_UNKNOWN || ifindex != LOOPBACK_IFINDEX)
     return result;
   packet->tuple.side = SIDE_INGRESS;
-  const struct flow *link = find_flow(&packet->tuple);
-  if (link && link->role == ROLE_WIRE_REPLY)
-    result = follow_flow(packet, translation, ifindex, mode);
+  result = follow_flow(packet, translation, ifindex, mode | ONLY_WIRE_REPLIES);
   packet->tuple.side = SIDE_EGRESS;
   return result;
 }
@@ -31,10 +29,10 @@ SUBPROGRAM int follow_quote(struct __sk_buff *skb, const struct packet *error,
       !same_address(&quoted->tuple.source, &error->tuple.destination))
     return false;
 
-  struct tuple as_sent = quoted->tuple;
-  set_reply(&quoted->tuple, &as_sent, error->tuple.side);
+  quoted->tuple.side = error->tuple.side;
+  reverse(&quoted->tuple);
   enum following result = follow_on_device(quoted, translation, skb->ifindex, JUST_LOOK);
-  quoted->tuple = as_sent;
+  reverse(&quoted->tuple);
   return result == FOLLOW_TRANSLATED;
 }
 

@@ -83,9 +83,7 @@ SUBPROGRAM int visit_oldest(bool evict, struct flow *spare) {
     return false;
   __u8 serial = ticket.pad;
   ticket.pad = 0;
-  bool stays = review(&ticket, serial, evict, spare);
-  ticket.pad = serial;
-  if (stays && !bpf_map_push_elem(&flow_queue, &ticket, 0))
+  if (review(&ticket, serial, evict, spare) && push_ticket(&ticket, serial))
     return false;
   __sync_fetch_and_sub(&census->count, 1);
   return true;

@@ -14,15 +14,14 @@ struct match {
 };
 
 INLINE bool match_flow(const struct tuple *key, struct match *match) {
-  struct flow *entry = find_flow(key);
+  match->owner = *key;
+  struct flow *entry = find_flow(&match->owner);
   if (!entry)
     return false;
   match->flow = entry;
   match->role = entry->role;
-  if (match->role == ROLE_OWNER) {
-    match->owner = *key;
+  if (match->role == ROLE_OWNER)
     return true;
-  }
   match->owner = entry->owner;
   if (!still_under(entry, key))
     return false;
@@ -117,12 +116,14 @@ enum follow_mode {
   // The flow was made for this very packet.
   JUST_OPENED = 1 << 1,
   THROUGH_STACK = 1 << 2,
+  ONLY_WIRE_REPLIES = 1 << 3,
 };
 
 SUBPROGRAM int follow_flow(const struct packet *packet, struct translation *out, __u32 ifindex,
                            enum follow_mode mode) {
   struct match match;
-  if (!packet || !out || !match_flow(&packet->tuple, &match))
+  if (!packet || !out || !match_flow(&packet->tuple, &match) ||
+      ((mode & ONLY_WIRE_REPLIES) && match.role != ROLE_WIRE_REPLY))
     return FOLLOW_UNKNOWN;
   if (match.role == ROLE_OWNER && !(mode & (JUST_LOOK | JUST_OPENED)) &&
       outlives_flow(match.flow, packet))

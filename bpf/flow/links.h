@@ -38,7 +38,7 @@ INLINE void set_link_key(struct tuple *key, const struct tuple *owner, const str
 }
 
 // Leaves the link in place for a while, able to translate without its owner.
-INLINE bool retire_link(const struct tuple *key, const struct flow *flow) {
+INLINE bool retire_link(struct tuple *key, const struct flow *flow) {
   struct flow *link = find_flow(key);
   if (!link || !table_has_room())
     return false;
@@ -76,9 +76,7 @@ INLINE void count_traffic(struct connection *connection) {
 }
 
 // Removes a flow whole. `copy` receives it, since the element is another flow's once deleted.
-SUBPROGRAM int remove_flow(const struct tuple *owner, struct flow *copy, bool keep_answers) {
-  if (!owner || !copy)
-    return false;
+INLINE bool remove_flow(const struct tuple *owner, struct flow *copy, bool keep_answers) {
   const struct flow *flow = find_flow(owner);
   if (!flow)
     return false;

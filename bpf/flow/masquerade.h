@@ -55,7 +55,7 @@ SUBPROGRAM int masquerade_flow(struct __sk_buff *skb, const struct packet *packe
     draft->wire_source = *OF_FAMILY(device->source, &draft->backend.address);
   if (is_unset(&draft->wire_source))
     return fail_to_masquerade(bench, OUTCOME_DROP_NO_SOURCE_ADDRESS);
-  if (!claim_wire(skb, bench))
+  if (!claim_wire(skb))
     return fail_to_masquerade(bench, OUTCOME_DROP_NO_FREE_PORT);
 
   if (!still_under(flow, &bench->owner) || !publish_wire_port(flow, &bench->flow)) {

@@ -26,7 +26,8 @@ INLINE bool is_well_formed(struct __sk_buff *skb, const struct packet *packet) {
 }
 
 // Whether a packet that matches a frontend is nonetheless someone else's.
-SUBPROGRAM int belongs_to_kernel(struct __sk_buff *skb, struct workbench *bench) {
+SUBPROGRAM int belongs_to_kernel(struct __sk_buff *skb) {
+  struct workbench *bench = get_workbench();
   if (!bench)
     return false;
   const struct tuple *tuple = &bench->owner;
@@ -47,7 +48,8 @@ SUBPROGRAM int belongs_to_kernel(struct __sk_buff *skb, struct workbench *bench)
 }
 
 // Fills in the request, and finds its frontend if it is one for us to serve.
-SUBPROGRAM int find_service(struct __sk_buff *skb, struct workbench *bench, bool replacing) {
+SUBPROGRAM int find_service(struct __sk_buff *skb, bool replacing) {
+  struct workbench *bench = get_workbench();
   if (!bench)
     return READ_ABSENT;
   struct request *request = &bench->request;
@@ -70,13 +72,14 @@ SUBPROGRAM int find_service(struct __sk_buff *skb, struct workbench *bench, bool
   enum reading found = find_frontend(&request->tuple, request->origin, &request->frontend);
   if (found == READ_ABSENT || stands_in)
     return found;
-  if (is_enabled(SETTINGS_DRAINING) || (!replacing && belongs_to_kernel(skb, bench)))
+  if (is_enabled(SETTINGS_DRAINING) || (!replacing && belongs_to_kernel(skb)))
     return READ_ABSENT;
   return found;
 }
 
 // The node's own flows are masqueraded at once, as the device that leads to the backend.
-SUBPROGRAM int choose_node_source(struct __sk_buff *skb, struct workbench *bench) {
+SUBPROGRAM int choose_node_source(struct __sk_buff *skb) {
+  struct workbench *bench = get_workbench();
   if (!bench)
     return false;
   struct connection *connection = &bench->flow.connection;
@@ -123,7 +126,8 @@ INLINE void draft_flow(struct __sk_buff *skb, struct workbench *bench, const str
 }
 
 // Links go in first and the owner last, so that no packet finds half a flow.
-SUBPROGRAM int install_flow(struct __sk_buff *skb, struct workbench *bench, bool inner_is_ours) {
+SUBPROGRAM int install_flow(struct __sk_buff *skb, bool inner_is_ours) {
+  struct workbench *bench = get_workbench();
   if (!bench)
     return EXIT_DROP;
   struct flow *flow = &bench->flow;
@@ -133,9 +137,9 @@ SUBPROGRAM int install_flow(struct __sk_buff *skb, struct workbench *bench, bool
   } else {
     if (!(flow->flags & FLOW_FROM_NODE))
       flow->connection.wire_source = bench->owner.source;
-    else if (!choose_node_source(skb, bench))
+    else if (!choose_node_source(skb))
       return refuse_packet(bench, OUTCOME_DROP_NO_ROUTE);
-    if (!claim_wire(skb, bench))
+    if (!claim_wire(skb))
       return refuse_packet(bench, OUTCOME_DROP_NO_FREE_PORT);
   }
 
@@ -160,8 +164,8 @@ INLINE bool remove_outlived(struct workbench *bench, const struct packet *packet
 }
 
 // Decides where the packet goes, as `request.backend`. Returns EXIT_ONWARD if it needs a flow.
-SUBPROGRAM int choose_destination(struct __sk_buff *skb, struct workbench *bench,
-                                  enum reading found) {
+SUBPROGRAM int choose_destination(struct __sk_buff *skb, enum reading found) {
+  struct workbench *bench = get_workbench();
   if (!bench)
     return EXIT_UNTOUCHED;
   struct request *request = &bench->request;
@@ -195,7 +199,7 @@ SUBPROGRAM int open_flow(struct __sk_buff *skb, const struct packet *packet, boo
   if (!packet || !bench)
     return EXIT_UNTOUCHED;
   bench->owner = packet->tuple;
-  enum reading found = find_service(skb, bench, outlived);
+  enum reading found = find_service(skb, outlived);
   if (found == READ_ABSENT && !outlived && !clashes_with_flow(&bench->owner, &bench->key))
     return EXIT_UNTOUCHED;
   if (!is_well_formed(skb, packet))
@@ -220,7 +224,7 @@ SUBPROGRAM int open_flow(struct __sk_buff *skb, const struct packet *packet, boo
       bench->replaces && old->state == FLOW_OPENING && packet->tuple.protocol != PROTOCOL_UDP;
   if (unanswered)
     request->backend = old->connection.backend;
-  enum exit exit = choose_destination(skb, bench, found);
+  enum exit exit = choose_destination(skb, found);
   if (exit != EXIT_ONWARD)
     return exit;
 
@@ -237,7 +241,7 @@ SUBPROGRAM int open_flow(struct __sk_buff *skb, const struct packet *packet, boo
 
   if (!make_room(&bench->removed))
     return refuse_packet(bench, OUTCOME_DROP_FLOW_TABLE_FULL);
-  exit = install_flow(skb, bench, same_backend || is_frontend);
+  exit = install_flow(skb, same_backend || is_frontend);
   if (exit == EXIT_ONWARD)
     report_opened(bench, moved);
   return exit;

@@ -35,13 +35,16 @@ INLINE __u8 serial_of(const struct flow *flow) {
   return flow->role == ROLE_OWNER ? flow->connection.serial : 0;
 }
 
-SUBPROGRAM int issue_ticket(const struct tuple *key, __u8 serial) {
+INLINE bool push_ticket(struct tuple *key, __u8 serial) {
+  key->pad = serial;
+  bool pushed = !bpf_map_push_elem(&flow_queue, key, 0);
+  key->pad = 0;
+  return pushed;
+}
+
+INLINE bool issue_ticket(struct tuple *key, __u8 serial) {
   struct flow_census *census = get_census();
-  if (!key || !census)
-    return false;
-  struct tuple ticket = *key;
-  ticket.pad = serial;
-  if (bpf_map_push_elem(&flow_queue, &ticket, 0))
+  if (!census || !push_ticket(key, serial))
     return false;
   __sync_fetch_and_add(&census->count, 1);
   return true;
@@ -66,9 +69,10 @@ INLINE void copy_shared_prefix(void *to, const void *from) {
 
 static const struct flow blank_flow;
 
-SUBPROGRAM int read_through(const struct tuple *key) {
-  if (!key || !options.previous_flow_size)
+SUBPROGRAM int read_through(const struct tuple *wanted) {
+  if (!wanted || !options.previous_flow_size)
     return 0;
+  struct tuple copy = *wanted, *key = &copy;
   const struct flow *previous = bpf_map_lookup_elem(&previous_flows, key);
   if (!previous)
     return 0;

@@ -8,17 +8,16 @@ SEC("tc") int start_expiry(struct __sk_buff *skb __attribute__((unused))) {
   return (int)arm_expiry();
 }
 
-SUBPROGRAM int adopt_flow(const struct tuple *owner) {
-  const struct flow *flow = owner ? find_flow(owner) : NULL;
+INLINE void adopt_flow(const struct tuple *owner) {
+  const struct flow *flow = find_flow(owner);
   if (!flow)
-    return 0;
+    return;
   for (enum role role = ROLE_INNER; role <= ROLE_WIRE_REPLY; role++) {
     struct tuple key;
     set_link_key(&key, owner, flow, role);
     if (has_link(owner, flow, role))
       read_through(&key);
   }
-  return 0;
 }
 
 static long adopt_entry(void *map __attribute__((unused)), const struct tuple *key,

@@ -65,8 +65,7 @@ SUBPROGRAM int ip_header_is_intact(struct __sk_buff *skb, const struct packet *p
     return true;
   __u32 header[15] = {};
   __u64 size = packet->l4 - packet->l3;
-  barrier_var(size);
-  if (size < sizeof(struct iphdr) || size > sizeof(header) ||
+  if (!IS_BETWEEN(size, sizeof(struct iphdr), sizeof(header)) ||
       bpf_skb_load_bytes(skb, packet->l3, header, size))
     return false;
   return fold(sum_words(header, sizeof(header))) == 0xffff;

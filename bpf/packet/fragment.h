@@ -5,6 +5,7 @@
 #pragma once
 
 #include "../report.h"
+#include "headers.h"
 #include "packet.h"
 
 enum { HELD_FRAGMENTS = 128, MAX_HELD_SIZE = 9216 };
@@ -62,12 +63,11 @@ INLINE void hold_fragment(struct __sk_buff *skb, const struct packet *packet,
   __u32 place = __sync_fetch_and_add(&cursor->count, 1) % HELD_FRAGMENTS;
   struct held_fragment *held = array_element(&held_fragments, place);
   __u64 size = packet->length;
-  barrier_var(size);
-  if (!held || size < 1 || size > MAX_HELD_SIZE)
+  if (!held)
     return;
-
   held->size = 0;
-  if (bpf_skb_load_bytes(skb, packet->l3, held->bytes, size))
+  if (!IS_BETWEEN(size, sizeof(struct iphdr), MAX_HELD_SIZE) ||
+      bpf_skb_load_bytes(skb, packet->l3, held->bytes, size))
     return;
   held->key = *key;
   held->seen = now();
@@ -104,8 +104,8 @@ SUBPROGRAM int release_fragment(struct __sk_buff *skb, const struct datagram_key
     return 0;
   __u64 size = held->size;
   held->size = 0;
-  barrier_var(size);
-  if (size >= 1 && size <= MAX_HELD_SIZE && !bpf_skb_change_tail(skb, l3 + size, 0) &&
+  if (size && !bpf_skb_change_tail(skb, l3 + size, 0) &&
+      IS_BETWEEN(size, sizeof(struct iphdr), MAX_HELD_SIZE) &&
       !bpf_skb_store_bytes(skb, l3, held->bytes, size, BPF_F_RECOMPUTE_CSUM))
     send_copy_through_hook(skb, key);
   return 0;

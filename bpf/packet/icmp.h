@@ -36,8 +36,7 @@ INLINE __u16 sum_quote(const struct error_draft *draft) {
 INLINE bool settle_unfinished_checksum(struct __sk_buff *skb, const struct packet *packet,
                                        struct error_draft *draft) {
   __u64 size = skb->len - packet->l4;
-  barrier_var(size);
-  if (size < 1 || size > QUOTED_TRANSPORT ||
+  if (!IS_BETWEEN(size, sizeof(struct udphdr), QUOTED_TRANSPORT) ||
       bpf_skb_load_bytes(skb, packet->l4, draft->quote, size))
     return false;
   __u16 others = fold(sum_words(draft->quote, QUOTED_TRANSPORT) + negate(packet->checksum));
@@ -99,8 +98,8 @@ SUBPROGRAM int become_icmp_error(struct __sk_buff *skb, const struct packet *pac
     return false;
   if (checksum_looks_unfinished(packet) && !settle_unfinished_checksum(skb, packet, draft))
     return false;
-  barrier_var(quoted);
-  if (quoted < 1 || quoted > MAX_QUOTE || bpf_skb_load_bytes(skb, packet->l3, draft->quote, quoted))
+  if (!IS_BETWEEN(quoted, sizeof(struct iphdr), MAX_QUOTE) ||
+      bpf_skb_load_bytes(skb, packet->l3, draft->quote, quoted))
     return false;
 
   __u32 added = packet->ipv6 ? sizeof(draft->v6) : sizeof(draft->v4);

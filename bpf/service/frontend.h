@@ -29,9 +29,7 @@ INLINE struct frontend_key frontend_key_of(const struct tuple *tuple) {
   return (struct frontend_key){tuple->destination, tuple->destination_port, tuple->protocol, 0};
 }
 
-SUBPROGRAM int read_frontend(const struct frontend_key *key, struct frontend *frontend) {
-  if (!key || !frontend)
-    return READ_ABSENT;
+INLINE enum reading read_frontend(const struct frontend_key *key, struct frontend *frontend) {
   for (int attempt = 0; attempt < FRONTEND_READS; attempt++) {
     enum reading reading = READ_SEALED(&services, key, frontend);
     // A lookup that races a replacement can pass the new element and then find the old one gone.
@@ -51,7 +49,7 @@ INLINE bool serves_node_ports(const struct address *address, enum origin origin)
 // Looks up the destination of `tuple`. An exact address beats a NodePort.
 SUBPROGRAM int find_frontend(const struct tuple *tuple, enum origin origin,
                              struct frontend *frontend) {
-  if (!tuple || is_unspecified(&tuple->destination))
+  if (!tuple || !frontend || is_unspecified(&tuple->destination))
     return READ_ABSENT;
   struct frontend_key key = frontend_key_of(tuple);
   enum reading reading = read_frontend(&key, frontend);
