@@ -1,11 +1,13 @@
 import { MAX_OBJECT_BYTES } from '../lines.ts';
 import { Garbled, parseJson } from './failures.ts';
 
-const [QUOTE, BACKSLASH] = [0x22, 0x5c];
+const [QUOTE, BACKSLASH, COMMA] = [0x22, 0x5c, 0x2c];
 const [OPEN_BRACE, CLOSE_BRACE, OPEN_BRACKET, CLOSE_BRACKET] = [0x7b, 0x7d, 0x5b, 0x5d];
 
 /** The list is at depth 1 and its one array, `items`, at depth 2. */
 const ITEMS_DEPTH = 2;
+/** How the API server begins each item but the first. */
+const NEXT_ITEM = Buffer.from(',{"metadata":');
 
 /**
  * Takes a Kubernetes list in chunks and hands over each item as soon as it has arrived, so that
@@ -33,6 +35,7 @@ export class ListParser {
     let depth = this.#depth;
     let inString = this.#inString;
     let start = 0;
+    let mayLeap = true;
     let at = Number(this.#escaped);
     while (at < length) {
       if (inString) {
@@ -52,8 +55,11 @@ export class ListParser {
         } else if (depth === ITEMS_DEPTH + 1 && this.#inItems) start = at - 1;
       } else if (byte === CLOSE_BRACE || byte === CLOSE_BRACKET) {
         depth--;
-        if (depth === ITEMS_DEPTH && this.#inItems) this.#finishItem(chunk.subarray(start, at));
-        else if (depth < ITEMS_DEPTH && this.#inItems) {
+        if (depth === ITEMS_DEPTH && this.#inItems) {
+          this.#finishItem(chunk.subarray(start, at));
+          if (mayLeap) at = this.#leap(chunk, at);
+          mayLeap = false;
+        } else if (depth < ITEMS_DEPTH && this.#inItems) {
           this.#inItems = false;
           start = at - 1;
         }
@@ -70,6 +76,23 @@ export class ListParser {
   end(): unknown {
     if (this.#depth !== 0) throw new Error('the list was cut short');
     return parseJson(Buffer.concat(this.#envelope).toString());
+  }
+
+  /**
+   * From the end of one item, takes all that look whole without scanning them, and returns where
+   * they end. The guess is safe: a run that starts between items parses only if it ends there too.
+   */
+  #leap(chunk: Buffer, from: number): number {
+    const to = chunk.lastIndexOf(NEXT_ITEM);
+    if (to <= from || chunk[from] !== COMMA) return from;
+    let items: unknown[];
+    try {
+      items = JSON.parse(`[${chunk.toString('utf8', from + 1, to)}]`) as unknown[];
+    } catch {
+      return from;
+    }
+    for (const item of items) this.#onItem(item);
+    return to;
   }
 
   #hold(pieces: Buffer[], piece: Buffer): void {

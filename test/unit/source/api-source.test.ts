@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
+import { gzipSync } from 'node:zlib';
 import { NODE_WAIT_MS } from '../../../src/source/api/api-source.ts';
 import { rawService, rawSlice, scratchFolder, until } from './fixtures.ts';
 import { type Call, MockApi, mockWorld } from './mock-api.ts';
@@ -152,6 +153,21 @@ test('an answer that is not a whole list deletes nothing', async (t) => {
   await within(60_000, () => (assert.deepEqual(names(), ['a']), bodies.length === 0));
   await within(5000, () => source.status().reachable);
   assert.deepEqual(names(), ['a']);
+});
+
+test('a gzipped list is read, and a damaged one is asked for again', async (t) => {
+  const { api, pass, open } = await mockWorld(t);
+  const whole = gzipSync(
+    JSON.stringify({ metadata: { resourceVersion: '1' }, items: [rawService('z')] }),
+  );
+  const bodies = [whole.subarray(0, -1), whole];
+  api.override = (call) =>
+    isList(call) &&
+    call.response.writeHead(200, { 'content-encoding': 'gzip' }).end(bodies.shift() ?? whole);
+  const { names, logged } = await open();
+  // Unpacking happens on another thread, which simulated time does not wait for.
+  await until(() => logged(/unexpected end/).length);
+  await until(() => pass(100).then(() => names().includes('z')));
 });
 
 test('Retry-After is obeyed, and requests are counted as client-go counts them', async (t) => {

@@ -4,13 +4,19 @@ import fc from 'fast-check';
 import { ListParser } from '../../../src/source/api/list-parser.ts';
 import { LineSplitter, MAX_OBJECT_BYTES } from '../../../src/source/lines.ts';
 
-fc.configureGlobal({ seed: 1, numRuns: 500 });
+fc.configureGlobal({ seed: 1, numRuns: 2000 });
 
 const awkward = fc.string({ unit: fc.constantFrom(...'\\"{}[],\né😀a') });
-const items = fc.array(fc.dictionary(awkward, fc.oneof(awkward, fc.jsonValue({ maxDepth: 2 }))), {
-  maxLength: 5,
+const anyItem = fc.dictionary(awkward, fc.oneof(awkward, fc.jsonValue({ maxDepth: 2 })));
+// Nested objects that begin like items must not be taken for items.
+const apiItem = fc.tuple(awkward, fc.array(awkward, { maxLength: 3 })).map(([metadata, inner]) => ({
+  metadata,
+  inner: inner.map((name) => ({ metadata: name })),
+}));
+const items = fc.array(fc.oneof(anyItem, apiItem, apiItem), { maxLength: 8 });
+const sizes = fc.array(fc.oneof(fc.integer({ min: 1, max: 8 }), fc.integer({ min: 1, max: 500 })), {
+  minLength: 1,
 });
-const sizes = fc.array(fc.integer({ min: 1, max: 40 }), { minLength: 1 });
 
 function* chunksOf(text: string, lengths: number[]) {
   const bytes = Buffer.from(text);
