@@ -15,8 +15,12 @@ enum constants {
   TUPLES_PER_FLOW = 4,
   // Room in the flow queue beyond its limit, for CPUs that admit a flow at the same moment.
   FLOW_QUEUE_SLACK = 1024,
-  // The port that the node's connected UDP sockets see on the stand-in address.
+  // The port that the node's sockets connect to on the stand-in address.
   STAND_IN_PORT = 9,
+  // With its key and the map's own header, a page stays within a 2 KiB allocation.
+  SCHEDULE_PAGE_SIZE = 960,
+  // How long a backend may leave a new flow unanswered before that counts against it.
+  ANSWER_PATIENCE_MS = 1000,
 };
 
 // IPv4 is stored IPv4-mapped, so that both families take one path.
@@ -69,6 +73,39 @@ enum port_flags : __u32 {
   PORT_EXTERNAL_LOCAL = 1 << 1,
   // Load balancer frontends admit only the sources in `source_ranges`.
   PORT_SOURCE_RANGES = 1 << 2,
+  PORT_SKIP_DEAD_BACKENDS = 1 << 3,
+};
+
+enum scheduler : __u8 {
+  SCHEDULER_RANDOM,
+  SCHEDULER_ROUND_ROBIN,
+  SCHEDULER_LEAST_CONNECTION,
+  SCHEDULER_SOURCE_HASH,
+  SCHEDULER_MAGLEV,
+};
+
+// A set with unequal weights, or one that is hashed into, has a schedule: a table that the
+// scheduler indexes, whose entries are indices of slots. Such a set is never changed, only
+// replaced. Its id is a hash of its content, and its slots are under that id and SCOPE_CLUSTER, so
+// ports can share it.
+struct schedule {
+  // Zero for a plain set, whose slots are under the port's own id.
+  __u64 id;
+  // Zero under least-connection, which reads the weights in the slots.
+  __u16 length;
+  // The port of every slot that has none.
+  __be16 target_port;
+  __u32 pad;
+};
+
+struct schedule_key {
+  __u64 id;
+  __u32 page;
+  __u32 pad;
+};
+
+struct schedule_page {
+  __u16 slots[SCHEDULE_PAGE_SIZE];
 };
 
 struct port_key {
@@ -77,12 +114,15 @@ struct port_key {
 
 // Policy and set sizes change together, in one write.
 struct port {
+  struct schedule cluster_schedule;
+  struct schedule local_schedule;
   // Zero means that no node has a usable endpoint, so new connections are rejected.
   __u32 cluster_count;
   __u32 local_count;
   __u32 affinity_seconds;
   enum port_flags flags;
-  __u32 pad;
+  enum scheduler scheduler;
+  __u8 pad[3];
   seal seal;
 };
 
@@ -104,6 +144,8 @@ struct backend {
 
 struct slot {
   struct backend backend;
+  // Zero in a plain set, where all weigh the same.
+  __u32 weight;
   seal seal;
 };
 
@@ -258,6 +300,10 @@ enum flow_flags : __u16 {
   FLOW_TO_NODE = 1 << 5,
   // A link that outlives a UDP flow's move, so that answers on their way still arrive.
   FLOW_RETIRED = 1 << 6,
+  // It is counted in its backend's `connections`.
+  FLOW_IS_LOAD = 1 << 7,
+  // Its answers, or their absence, bear on its backend's health.
+  FLOW_WATCHED = 1 << 8,
 };
 
 enum flow_marks : __u8 {
@@ -334,6 +380,24 @@ struct traffic {
   __u64 connections;
   __u64 packets;
   __u64 bytes;
+  // Flows that left for another backend.
+  __u64 moves;
+};
+
+// Keyed by `struct member_key`, and kept only under least-connection or PORT_SKIP_DEAD_BACKENDS.
+struct backend_state {
+  __u32 connections;
+  // New flows since the backend last answered anyone. The fields below mean nothing while it is 0.
+  __u32 unanswered;
+  // The first of those flows, and the first from any other client (or zero).
+  struct address first_client;
+  instant since;
+  instant others_since;
+  instant last_trial;
+  // Zero, or how many of its set were skipped once it was; it holds while that is at most half. It
+  // is skipped for `first_client`, and for all once `others_since` is ANSWER_PATIENCE_MS old.
+  __u32 skip_rank;
+  __u32 pad;
 };
 
 // ---- Observation ----
@@ -345,6 +409,8 @@ enum outcome : __u32 {
   OUTCOME_SHORT_CUT_TAKEN,
   OUTCOME_FLOW_MOVED,
   OUTCOME_PORT_REMAPPED,
+  OUTCOME_BACKEND_SKIPPED,
+  OUTCOME_BACKEND_RESTORED,
   OUTCOME_FLOW_EXPIRED,
   OUTCOME_FLOW_EVICTED,
   OUTCOME_FRAGMENT_HELD,

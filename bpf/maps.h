@@ -32,6 +32,7 @@ MAP(services, HASH, struct frontend_key, struct frontend, 1 << 14, BPF_F_NO_PREA
 MAP(ports, HASH, struct port_key, struct port, 1 << 14, BPF_F_NO_PREALLOC);
 MAP(backends, HASH, struct slot_key, struct slot, 1 << 16, BPF_F_NO_PREALLOC);
 MAP(members, HASH, struct member_key, struct member, 1 << 14, BPF_F_NO_PREALLOC);
+MAP(schedules, HASH, struct schedule_key, struct schedule_page, 1 << 12, BPF_F_NO_PREALLOC);
 MAP(source_ranges, LPM_TRIE, struct range_key, struct range, 1 << 20, BPF_F_NO_PREALLOC);
 MAP(names, HASH, struct port_key, struct port_name, 1 << 14, BPF_F_NO_PREALLOC);
 
@@ -55,6 +56,7 @@ MAP(previous_flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);
 
 MAP(affinity, LRU_HASH, struct affinity_key, struct affinity, 1 << 16, 0);
 MAP(traffic, LRU_HASH, struct member_key, struct traffic, 1 << 14, 0);
+MAP(backend_states, LRU_HASH, struct member_key, struct backend_state, 1 << 14, 0);
 MAP(counters, PERCPU_ARRAY, __u32, struct counter, OUTCOME_COUNT, 0);
 
 // Events are sent until this moment, which a reader keeps moving ahead while it lives.

@@ -38,7 +38,7 @@ enum { BYTE_COUNT_BITS = 38 };
 INLINE __u64 one_packet_of(__u32 bytes) { return (1ULL << BYTE_COUNT_BITS) + bytes; }
 
 SUBPROGRAM int add_traffic(port_id id, const struct backend *backend, __u32 connections,
-                           __u64 packets_and_bytes) {
+                           __u64 packets_and_bytes, __u32 moves) {
   if (!backend)
     return 0;
   struct member_key key = {.id = id, .address = backend->address, .port = backend->port};
@@ -50,6 +50,7 @@ SUBPROGRAM int add_traffic(port_id id, const struct backend *backend, __u32 conn
       return 0;
   }
   __sync_fetch_and_add(&total->connections, connections);
+  __sync_fetch_and_add(&total->moves, moves);
   __sync_fetch_and_add(&total->packets, packets_and_bytes >> BYTE_COUNT_BITS);
   __sync_fetch_and_add(&total->bytes, packets_and_bytes & ((1ULL << BYTE_COUNT_BITS) - 1));
   return 0;

@@ -97,8 +97,18 @@ INLINE void track_match(const struct match *match, const struct packet *packet, 
     return;
   if (match->role == ROLE_OWNER)
     flow->arrival_ifindex = ifindex;
-  track_packet(flow, packet, match->role == ROLE_OWNER ? CLIENT : BACKEND);
+  enum end from = match->role == ROLE_OWNER ? CLIENT : BACKEND;
+  enum flow_state before = flow->state;
+  track_packet(flow, packet, from);
+  if (flow->flags & (FLOW_IS_LOAD | FLOW_WATCHED))
+    track_backend(flow, &match->owner, packet, from, before);
   save_flow(&match->owner, flow);
+}
+
+// Whether an ICMP error that has this match says that the backend cannot take the flow.
+INLINE bool is_refusal(const struct match *match) {
+  return (match->flow->flags & (FLOW_WATCHED | FLOW_RETIRED)) == FLOW_WATCHED &&
+         match->flow->state == FLOW_OPENING && match->role >= ROLE_INNER_REPLY;
 }
 
 enum following {
@@ -139,5 +149,7 @@ SUBPROGRAM int follow_flow(const struct packet *packet, struct translation *out,
   }
   if (!(mode & JUST_LOOK))
     track_match(&match, packet, short_cut, ifindex);
+  else if (packet->quoted && is_refusal(&match))
+    note_refusal(&match.flow->connection, &match.owner.source);
   return FOLLOW_TRANSLATED;
 }

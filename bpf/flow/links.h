@@ -11,6 +11,7 @@
 #pragma once
 
 #include "../report.h"
+#include "../service/backend_state.h"
 #include "table.h"
 
 INLINE bool has_link(const struct tuple *owner, const struct flow *flow, enum role role) {
@@ -71,7 +72,7 @@ INLINE void count_traffic(struct connection *connection) {
   if (!connection->id || !connection->uncounted)
     return;
   __u64 carried = __sync_lock_test_and_set(&connection->uncounted, 0);
-  add_traffic(connection->id, &connection->backend, !connection->counted, carried);
+  add_traffic(connection->id, &connection->backend, !connection->counted, carried, 0);
   connection->counted = true;
 }
 
@@ -84,6 +85,7 @@ INLINE bool remove_flow(const struct tuple *owner, struct flow *copy, bool keep_
   if (copy->role != ROLE_OWNER || !still_under(flow, owner) || !delete_flow(owner))
     return false;
   count_traffic(&copy->connection);
+  release_load(copy);
   remove_links(owner, copy, keep_answers);
   return true;
 }

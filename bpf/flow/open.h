@@ -99,6 +99,10 @@ INLINE enum flow_flags flags_for(const struct request *request, enum device_flag
   if (!request->frontend.id)
     return 0;
   enum flow_flags flags = is_node_address(&request->backend.address) ? FLOW_TO_NODE : 0;
+  if (request->set.scheduler == SCHEDULER_LEAST_CONNECTION)
+    flags |= FLOW_IS_LOAD;
+  if (request->set.watched)
+    flags |= FLOW_WATCHED;
   if (request->origin == ORIGIN_NODE)
     return flags | FLOW_FROM_NODE;
   if (request->masquerade && !(flags & FLOW_TO_NODE))
@@ -144,8 +148,11 @@ SUBPROGRAM int install_flow(struct __sk_buff *skb, bool inner_is_ours) {
   }
 
   bool inserted = insert_flow(&bench->owner, flow);
-  if (inserted && issue_ticket(&bench->owner, flow->connection.serial))
+  if (inserted && issue_ticket(&bench->owner, flow->connection.serial)) {
+    if (flow->flags & FLOW_IS_LOAD)
+      add_load(flow->connection.id, &flow->connection.backend, 1);
     return EXIT_ONWARD;
+  }
   if (inserted)
     delete_flow(&bench->owner);
   remove_links(&bench->owner, flow, false);
@@ -183,7 +190,7 @@ SUBPROGRAM int choose_destination(struct __sk_buff *skb, enum reading found) {
   return EXIT_ONWARD;
 }
 
-INLINE void report_opened(const struct workbench *bench, bool moved) {
+INLINE void announce_flow(const struct workbench *bench, bool moved) {
   const struct connection *connection = &bench->flow.connection;
   const struct tuple *asked = &bench->request.tuple;
   if (connection->id)
@@ -191,6 +198,8 @@ INLINE void report_opened(const struct workbench *bench, bool moved) {
            &connection->backend);
   if (!connection->id || bench->flow.inner_port != bench->owner.source_port)
     report(OUTCOME_PORT_REMAPPED, asked, connection->id, &connection->backend);
+  if (bench->flow.flags & FLOW_WATCHED)
+    note_attempt(&bench->request);
 }
 
 // Returns EXIT_ONWARD if the packet now has a flow, and otherwise what to do with it.
@@ -234,6 +243,8 @@ SUBPROGRAM int open_flow(struct __sk_buff *skb, const struct packet *packet, boo
       bench->replaces && is_backend(&old->connection.backend, &backend->address, backend->port);
   bool moved =
       bench->replaces && !same_backend && (unanswered || packet->tuple.protocol == PROTOCOL_UDP);
+  if (moved)
+    add_traffic(old->connection.id, &old->connection.backend, 0, 0, 1);
   if (same_backend)
     bench->flow.inner_port = old->inner_port;
   bool is_frontend = request->frontend.id &&
@@ -243,6 +254,6 @@ SUBPROGRAM int open_flow(struct __sk_buff *skb, const struct packet *packet, boo
     return refuse_packet(bench, OUTCOME_DROP_FLOW_TABLE_FULL);
   exit = install_flow(skb, same_backend || is_frontend);
   if (exit == EXIT_ONWARD)
-    report_opened(bench, moved);
+    announce_flow(bench, moved);
   return exit;
 }

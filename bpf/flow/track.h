@@ -4,7 +4,7 @@
 
 #include "../packet/packet.h"
 #include "../report.h"
-#include "../service/member.h"
+#include "../service/health.h"
 
 enum end { CLIENT, BACKEND };
 
@@ -93,6 +93,19 @@ SUBPROGRAM int track_packet(struct flow *flow, const struct packet *packet, enum
   return 0;
 }
 
+// Passes on what a packet says about the backend. `before` is the flow's state before the packet.
+INLINE void track_backend(struct flow *flow, const struct tuple *client,
+                          const struct packet *packet, enum end from, enum flow_state before) {
+  if (flow->state == FLOW_CLOSED)
+    release_load(flow);
+  if (from == CLIENT || !(flow->flags & FLOW_WATCHED))
+    return;
+  if (!(packet->signals & SIGNAL_RST))
+    note_answer(&flow->connection, client, before == FLOW_OPENING);
+  else if (before == FLOW_OPENING)
+    note_refusal(&flow->connection, &client->source);
+}
+
 // A SYN in mid-connection is from a client that has lost its state, or is forged. It goes to the
 // old backend, whose answer settles which; only if there is no answer does the next one move on.
 INLINE bool stray_syn_went_unanswered(struct flow *flow) {
@@ -103,7 +116,8 @@ INLINE bool stray_syn_went_unanswered(struct flow *flow) {
   return older_than(flow->seen, 500 * MILLISECOND);
 }
 
-INLINE bool outlives_udp_flow(const struct connection *connection, const struct packet *packet) {
+INLINE bool outlives_udp_flow(const struct flow *flow, const struct packet *packet) {
+  const struct connection *connection = &flow->connection;
   __u32 stand_in_label = packet->sequence_end;
   if (connection->progress[CLIENT].next != stand_in_label)
     return true;
@@ -111,14 +125,15 @@ INLINE bool outlives_udp_flow(const struct connection *connection, const struct 
     return false;
   // A busy UDP flow would never drain. A stand-in flow has no other proxy to go to.
   return !still_serves(connection->id, &connection->backend) ||
-         (is_enabled(SETTINGS_DRAINING) && !stand_in_label);
+         (is_enabled(SETTINGS_DRAINING) && !stand_in_label) ||
+         ((flow->flags & FLOW_WATCHED) && is_given_up_on(connection, &packet->tuple.source));
 }
 
 // Whether a client's packet should get a new flow in place of the one that it matches.
 INLINE bool outlives_flow(struct flow *flow, const struct packet *packet) {
   struct connection *connection = &flow->connection;
   if (packet->tuple.protocol == PROTOCOL_UDP)
-    return outlives_udp_flow(connection, packet);
+    return outlives_udp_flow(flow, packet);
   if (!may_open_flow(packet))
     return false;
   if (flow->state == FLOW_REPLIED)

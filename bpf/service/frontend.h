@@ -2,26 +2,7 @@
 // Finds the Service, if any, that a new connection asks for.
 #pragma once
 
-#include "../seal.h"
-#include "../tuple.h"
-
-enum origin : __u8 { ORIGIN_OUTSIDE, ORIGIN_POD, ORIGIN_NODE };
-
-// A new connection, on its way to being given a backend.
-struct request {
-  // From the client to the frontend.
-  struct tuple tuple;
-  struct frontend frontend;
-  // Going in, a backend to avoid if there is another. Coming out, the one chosen.
-  struct backend backend;
-  // Why none was chosen.
-  enum outcome refusal;
-  enum origin origin;
-  // A socket has no source address until it has a route; `tuple.source` only stands for one.
-  bool from_socket;
-  bool masquerade;
-  __u8 pad[5];
-};
+#include "request.h"
 
 enum { FRONTEND_READS = 4 };
 

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "affinity.h"
+#include "frontend.h"
+#include "schedule.h"
 
 enum choice {
   CHOICE_MADE,
@@ -23,10 +25,21 @@ INLINE enum scope scope_for(const struct request *request, const struct port *po
   return local ? SCOPE_LOCAL : SCOPE_CLUSTER;
 }
 
+INLINE struct backend_set set_in(port_id id, const struct port *port, enum scope scope) {
+  const struct schedule *schedule =
+      scope == SCOPE_LOCAL ? &port->local_schedule : &port->cluster_schedule;
+  return (struct backend_set){
+      .id = schedule->id ?: id,
+      .scope = schedule->id ? SCOPE_CLUSTER : scope,
+      .count = scope == SCOPE_LOCAL ? port->local_count : port->cluster_count,
+      .schedule_length = schedule->length,
+      .target_port = schedule->target_port,
+      .scheduler = port->scheduler,
+      .watched = port->flags & PORT_SKIP_DEAD_BACKENDS,
+  };
+}
+
 INLINE bool needs_masquerade(const struct request *request, const struct port *port) {
-  // Otherwise a pod that reached itself would answer itself directly.
-  if (same_address(&request->tuple.source, &request->backend.address))
-    return true;
   if (request->frontend.kind != FRONTEND_CLUSTER_IP)
     return !(port->flags & PORT_EXTERNAL_LOCAL);
   return is_enabled(SETTINGS_MASQUERADE_ALL) ||
@@ -40,20 +53,10 @@ INLINE bool source_is_admitted(const struct request *request) {
   return bpf_map_lookup_elem(&source_ranges, &key);
 }
 
-SUBPROGRAM int pick_at_random(struct request *request, enum scope scope, __u32 size) {
-  if (!request || !size)
-    return false;
-  struct slot_key key = {request->frontend.id, scope, bpf_get_prandom_u32() % size};
-  struct slot slot = {};
-  if (READ_SEALED(&backends, &key, &slot) != READ_WHOLE)
-    return false;
-  if (size > 1 && is_backend(&request->backend, &slot.backend.address, slot.backend.port)) {
-    key.index = (key.index + 1 + bpf_get_prandom_u32() % (size - 1)) % size;
-    if (READ_SEALED(&backends, &key, &slot) != READ_WHOLE)
-      return false;
-  }
-  request->backend = slot.backend;
-  return true;
+// These need to see the connection's source port, its answers or its end.
+INLINE bool needs_packets(const struct backend_set *set) {
+  return set->watched || set->scheduler == SCHEDULER_LEAST_CONNECTION ||
+         set->scheduler == SCHEDULER_MAGLEV;
 }
 
 INLINE enum choice refuse(struct request *request, enum outcome reason) {
@@ -61,7 +64,8 @@ INLINE enum choice refuse(struct request *request, enum outcome reason) {
   return CHOICE_REFUSED;
 }
 
-SUBPROGRAM int try_to_choose(struct request *request) {
+// Fills in all of the request but its backend. CHOICE_MADE means that there is one to pick.
+SUBPROGRAM int apply_policy(struct request *request) {
   if (!request)
     return CHOICE_NONE;
   struct port_key key = {request->frontend.id};
@@ -72,22 +76,33 @@ SUBPROGRAM int try_to_choose(struct request *request) {
     return refuse(request, OUTCOME_DROP_NO_ENDPOINTS);
 
   if (request->frontend.kind == FRONTEND_LOAD_BALANCER && (port.flags & PORT_SOURCE_RANGES)) {
-    if (request->from_socket)
+    if (request->requester != BY_PACKET)
       return CHOICE_NONE;
     if (!source_is_admitted(request))
       return refuse(request, OUTCOME_DROP_SOURCE_RANGE);
   }
 
-  enum scope scope = scope_for(request, &port);
-  __u32 size = scope == SCOPE_LOCAL ? port.local_count : port.cluster_count;
-  if (!size)
-    return refuse(request, OUTCOME_DROP_NO_LOCAL_ENDPOINTS);
-  bool recalled = port.affinity_seconds && recall_backend(request, scope, port.affinity_seconds);
-  if (!recalled && !pick_at_random(request, scope, size))
-    return CHOICE_RETRY;
-  if (port.affinity_seconds)
-    remember_backend(request);
+  request->scope = scope_for(request, &port);
+  request->set = set_in(key.id, &port, request->scope);
+  request->affinity_seconds = port.affinity_seconds;
   request->masquerade = needs_masquerade(request, &port);
+  if (!request->set.count)
+    return refuse(request, OUTCOME_DROP_NO_LOCAL_ENDPOINTS);
+  return request->requester == BY_SOCKET && needs_packets(&request->set) ? CHOICE_NONE
+                                                                         : CHOICE_MADE;
+}
+
+SUBPROGRAM int try_to_choose(struct request *request) {
+  enum choice choice = apply_policy(request);
+  if (!request || choice != CHOICE_MADE)
+    return choice;
+  if (!(request->affinity_seconds && recall_backend(request)) && !pick_backend(request))
+    return CHOICE_RETRY;
+  if (request->affinity_seconds)
+    remember_backend(request);
+  // Otherwise a pod that reached itself would answer itself directly.
+  if (same_address(&request->tuple.source, &request->backend.address))
+    request->masquerade = true;
   return CHOICE_MADE;
 }
 

@@ -2,13 +2,17 @@
 // connect(), and giving a connected socket back the address that it asked for.
 #pragma once
 
-#include "request.h"
+#include "eligible.h"
 #include "steering.h"
 
 enum socket_verdict { SOCKET_AS_IS, SOCKET_REDIRECT, SOCKET_REFUSE };
 
-// The kernel ties a connected UDP socket to its peer for good. So the node's are connected to the
-// stand-in address, where each datagram meets the packet path and can be moved to a live backend.
+// The stand-in address is routed to loopback, so a socket that is connected to it always meets the
+// packet path, whatever routes the node has. One that is bound to a device could not reach it.
+INLINE bool can_stand_in(const struct bpf_sock_addr *call, const struct request *request) {
+  return request->origin == ORIGIN_NODE && !call->sk->bound_dev_if;
+}
+
 INLINE bool use_stand_in(struct request *request) {
   const struct family_settings *family = settings_for(&request->tuple.destination);
   if (!family || is_unset(&family->stand_in))
@@ -39,13 +43,12 @@ SUBPROGRAM int steer_connect(struct bpf_sock_addr *call, struct request *request
   if (found == READ_ABSENT)
     return SOCKET_AS_IS;
 
-  // A socket that is bound to a device cannot reach loopback.
-  bool stands_in =
-      call->protocol == PROTOCOL_UDP && request->origin == ORIGIN_NODE && !call->sk->bound_dev_if;
-  enum socket_verdict verdict = SOCKET_AS_IS;
-  if (!stands_in)
-    verdict = connect_to_backend(request, found);
-  else if (use_stand_in(request))
+  // The kernel ties a connected UDP socket to its peer for good; on the packet path, each datagram
+  // can still be moved to a live backend.
+  bool prefers_packets = call->protocol == PROTOCOL_UDP && can_stand_in(call, request);
+  enum socket_verdict verdict = prefers_packets ? SOCKET_AS_IS : connect_to_backend(request, found);
+  bool stands_in = verdict == SOCKET_AS_IS && can_stand_in(call, request) && use_stand_in(request);
+  if (stands_in)
     verdict = SOCKET_REDIRECT;
   if (verdict != SOCKET_REDIRECT)
     return verdict;

@@ -20,6 +20,7 @@ export interface EntryCodec<T extends Table> {
 
 const { BackendFlags, MemberFlags, PortFlags } = layout;
 const ID_BITS = 64;
+const NO_SCHEDULE = { id: 0n, length: 0, targetPort: 0 };
 /** Far above any real set. It keeps one wild key from making the mirror's array of slots huge. */
 const MAX_SLOTS = 1 << 24;
 
@@ -73,6 +74,7 @@ export const CODECS: { readonly [T in Table]: EntryCodec<T> } = {
     encodeKey: ({ id, scope, index }) => ({ id, scope: SCOPE_NUMBERS[scope], index }),
     encodeValue: ({ address, port, onNode }) => ({
       backend: { address, port, flags: bit(onNode, BackendFlags.ON_NODE) },
+      weight: 0,
     }),
     decodeEntry({ id, index, scope: number }, value) {
       const scope = SCOPES.get(number);
@@ -89,6 +91,9 @@ export const CODECS: { readonly [T in Table]: EntryCodec<T> } = {
   ports: {
     encodeKey: ({ id }) => ({ id }),
     encodeValue: (record) => ({
+      clusterSchedule: NO_SCHEDULE,
+      localSchedule: NO_SCHEDULE,
+      scheduler: layout.Scheduler.RANDOM,
       clusterCount: record.clusterCount,
       localCount: record.localCount,
       affinitySeconds: record.affinitySeconds,

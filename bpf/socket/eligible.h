@@ -24,14 +24,15 @@ INLINE bool is_node_socket(struct bpf_sock_addr *call) {
   return current && bpf_get_netns_cookie(call) == current->node_netns;
 }
 
-INLINE bool is_ours_to_translate(struct bpf_sock_addr *call) {
+// BY_PACKET means that the socket is left alone.
+INLINE enum requester requester_of(struct bpf_sock_addr *call) {
   if (call->protocol != PROTOCOL_TCP && call->protocol != PROTOCOL_UDP)
-    return false;
+    return BY_PACKET;
   if (is_node_socket(call))
-    return true;
-  bool uncovered =
-      is_enabled(SETTINGS_COVER_NEW_PODS) && born_without_agent(bpf_get_netns_cookie(call));
-  return uncovered || (call->protocol == PROTOCOL_TCP && is_enabled(SETTINGS_POD_SOCKETS));
+    return BY_SOCKET;
+  if (is_enabled(SETTINGS_COVER_NEW_PODS) && born_without_agent(bpf_get_netns_cookie(call)))
+    return BY_SOCKET_ALONE;
+  return call->protocol == PROTOCOL_TCP && is_enabled(SETTINGS_POD_SOCKETS) ? BY_SOCKET : BY_PACKET;
 }
 
 // The kernel would refuse to route such a socket to a backend off the node.
@@ -47,15 +48,16 @@ INLINE bool is_bound_to_loopback(const struct bpf_sock *socket, const struct add
 // Completes a request whose destination is set, and finds its frontend. Whatever is turned down
 // here can still be translated by the packet path.
 SUBPROGRAM int find_socket_frontend(struct bpf_sock_addr *call, struct request *request) {
-  if (!request || !is_ours_to_translate(call))
+  if (!request)
     return READ_ABSENT;
+  request->requester = requester_of(call);
   struct tuple *tuple = &request->tuple;
   const struct family_settings *family = settings_for(&tuple->destination);
-  if (!family)
+  if (request->requester == BY_PACKET || !family)
     return READ_ABSENT;
   tuple->protocol = call->protocol;
   tuple->side = SIDE_EGRESS;
-  request->from_socket = true;
+
   if (is_node_socket(call)) {
     request->origin = ORIGIN_NODE;
     tuple->source = family->node;
@@ -81,7 +83,7 @@ SUBPROGRAM int choose_socket_backend(struct request *request, enum reading found
   enum choice choice = choose_backend(request, found);
   if (choice == CHOICE_MADE) {
     report(OUTCOME_SOCKET_TRANSLATED, &request->tuple, request->frontend.id, &request->backend);
-    add_traffic(request->frontend.id, &request->backend, 1, 0);
+    add_traffic(request->frontend.id, &request->backend, 1, 0, 0);
   }
   return choice;
 }
