@@ -117,6 +117,13 @@ void setConstant(const bpf_object *object, const std::string &name, const Bytes 
 
 Loaded load(const LoadRequest &request) {
   Object object = openObject(request.elf);
+  // Listed now, because reusing a map gives it the name of the one reused.
+  std::map<std::string, bpf_map *> created;
+  bpf_map *each = nullptr;
+  bpf_object__for_each_map(each, object.get()) {
+    if (!bpf_map__is_internal(each) && !request.reused.contains(bpf_map__name(each)))
+      created.emplace(bpf_map__name(each), each);
+  }
   for (const auto &[name, size] : request.sizes)
     check(bpf_map__set_max_entries(findMap(object.get(), name), size), "size a map");
   for (const auto &[name, map] : request.reused)
@@ -127,11 +134,8 @@ Loaded load(const LoadRequest &request) {
     throw SystemError{"load a BPF object", -status, std::exchange(warnings, {})};
 
   Loaded loaded;
-  bpf_map *map = nullptr;
-  bpf_object__for_each_map(map, object.get()) {
-    if (!bpf_map__is_internal(map))
-      loaded.maps.emplace(bpf_map__name(map), duplicate(bpf_map__fd(map)));
-  }
+  for (const auto &[name, map] : created)
+    loaded.maps.emplace(name, duplicate(bpf_map__fd(map)));
   bpf_program *program = nullptr;
   bpf_object__for_each_program(program, object.get()) {
     loaded.programs.emplace(bpf_program__name(program), duplicate(bpf_program__fd(program)));

@@ -89,6 +89,7 @@ interface Addon {
   startHeartbeat(fd: number, periodMs: number): Stop;
 
   objectDescribe(elf: Buffer): ObjectDescription;
+  /** Returns the programs, and the maps that were created. */
   objectLoad(
     elf: Buffer,
     sizes: Readonly<Record<string, number>>,

@@ -7,7 +7,7 @@ import { Program } from './program.ts';
 export interface LoadOptions {
   /** `max_entries`, for maps that are created. */
   readonly sizes?: Readonly<Record<string, number>>;
-  /** Existing maps to use instead of creating new ones. They stay the caller's to close. */
+  /** Existing maps to use instead of creating new ones. The result holds these same handles. */
   readonly reuse?: Readonly<Record<string, BpfMap>>;
   /** Values for `const volatile` variables. */
   readonly constants?: Readonly<Record<string, Buffer>>;
@@ -34,13 +34,17 @@ export class BpfObject {
   async load({ sizes = {}, reuse = {}, constants = {} }: LoadOptions = {}): Promise<LoadedObject> {
     const reused = Object.fromEntries(Object.entries(reuse).map(([name, map]) => [name, map.fd]));
     const { maps, programs } = await addon.objectLoad(this.#elf, sizes, reused, constants);
+    const created = Object.entries(maps).map(([name, fd]) => [name, new BpfMap(fd)] as const);
     return {
-      maps: new Map(Object.entries(maps).map(([name, fd]) => [name, new BpfMap(fd)])),
+      maps: new Map([...created, ...Object.entries(reuse)]),
       programs: new Map(Object.entries(programs).map(([name, fd]) => [name, new Program(fd)])),
     };
   }
 }
 
-export function closeObject({ maps, programs }: LoadedObject): void {
-  for (const handle of [...maps.values(), ...programs.values()]) handle.close();
+/** Closes everything but the maps that it shares with `survivor`. */
+export function closeObject({ maps, programs }: LoadedObject, survivor?: LoadedObject): void {
+  const spared = new Set(survivor?.maps.values());
+  for (const map of maps.values()) if (!spared.has(map)) map.close();
+  for (const program of programs.values()) program.close();
 }

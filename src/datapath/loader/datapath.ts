@@ -1,0 +1,211 @@
+import { isDeepStrictEqual } from 'node:util';
+import type { Registry } from 'prom-client';
+import type { AgentConfig } from '../../config/agent-config.ts';
+import { HoldfastError } from '../../errors.ts';
+import { Findings } from '../devices/findings.ts';
+import { Follower } from '../devices/follower.ts';
+import type { Hook, HookOptions } from '../devices/hooks.ts';
+import type { NodeFacts } from '../devices/node-entries.ts';
+import { addon, builtFile, type Stop } from '../kernel/addon.ts';
+import type { BpfMap } from '../kernel/map.ts';
+import { BpfObject } from '../kernel/object.ts';
+import { type Tables, tablesOf } from '../maps/table.ts';
+import { watchInterfaces } from '../netlink/interfaces.ts';
+import { Attachments } from './attachments.ts';
+import { isPinned, pinGeneration } from './generation.ts';
+import { Installation } from './installation.ts';
+import { exists, PinFolder, readNote, writeNote } from './pins.ts';
+import * as preflight from './preflight.ts';
+import { Reporter } from './reporter.ts';
+import { SERVICE_TABLES, type TableSizes } from './succession.ts';
+import { Turns } from './turns.ts';
+
+export const MAX_TABLE_ENTRIES = 1 << 22;
+const HEARTBEAT_MS = 200;
+const MAX_VERIFY_PERIOD_MS = 5000;
+
+export interface DatapathStatus {
+  readonly attached: boolean;
+  readonly layout: number;
+  readonly build: string;
+  readonly maxFlows: number;
+  readonly hooks: readonly Hook[];
+  readonly faults: readonly string[];
+  readonly warnings: readonly string[];
+}
+
+/** The agent's hold on the kernel's side of Holdfast. Letting go of it removes nothing. */
+export class Datapath {
+  readonly tables: Tables = tablesOf((name) => this.maps.get(name));
+  readonly #folder: PinFolder;
+  readonly #installation: Installation;
+  readonly #attachments: Attachments;
+  readonly #follower: Follower;
+  readonly #reporter: Reporter;
+  readonly #verifyPeriodMs: number;
+  readonly #turns = new Turns();
+  readonly #stops: Stop[] = [];
+  #facts: NodeFacts;
+  #adopted = false;
+  #attached = false;
+
+  private constructor(
+    config: AgentConfig,
+    registry: Registry,
+    hooks: HookOptions,
+    folder: PinFolder,
+  ) {
+    const object = new BpfObject(builtFile('holdfast.bpf.o'));
+    this.#folder = folder;
+    this.#installation = new Installation(folder, object, config.maxFlows, () => this.#swapLinks());
+    this.#attachments = new Attachments(folder);
+    this.#follower = new Follower(config, hooks, this.tables, this.#attachments);
+    this.#reporter = new Reporter(registry);
+    this.#verifyPeriodMs = Math.min(config.syncPeriodMs, MAX_VERIFY_PERIOD_MS);
+    const stored = readNote(folder.serving) as NodeFacts | undefined;
+    this.#facts = stored ?? { primaryIPs: [], podCIDRs: [] };
+  }
+
+  /** Adopts what is pinned, upgrading it if need be, or else loads a datapath with empty tables. */
+  static async open(config: AgentConfig, registry: Registry): Promise<Datapath> {
+    preflight.requireKernel();
+    preflight.requirePrivileges();
+    preflight.requireBpffs(config.bpfRoot);
+    const cgroup = preflight.findCgroup(config.cgroupRoot);
+    const hasTcx = preflight.kernelIsAtLeast(6, 6) && !process.env.HOLDFAST_FORCE_CLSACT;
+    const hooks = { tc: hasTcx ? 'tcx' : 'clsact', xdp: config.xdp, cgroup } as const;
+
+    const folder = new PinFolder(config.bpfRoot);
+    folder.lock();
+    let datapath: Datapath | undefined;
+    try {
+      datapath = new Datapath(config, registry, hooks, folder);
+      await datapath.#installation.bringUpToDate();
+      datapath.#adopted = exists(folder.serving);
+      if (datapath.#adopted) await datapath.attach();
+      return datapath;
+    } catch (error) {
+      await datapath?.close();
+      folder.unlock();
+      throw error;
+    }
+  }
+
+  /** An earlier agent had filled the tables. They went on serving, and `attach` has been done. */
+  get adopted(): boolean {
+    return this.#adopted;
+  }
+
+  /** Every pinned map by name, as it is just now. */
+  get maps(): ReadonlyMap<string, BpfMap> {
+    return this.#installation.current.maps;
+  }
+
+  /** Grows tables to hold this many entries. Write to no Service table until it is done. */
+  async reserve(needed: TableSizes): Promise<void> {
+    const sizes: TableSizes = {};
+    for (const name of SERVICE_TABLES) {
+      const entries = needed[name] ?? 0;
+      if (entries > MAX_TABLE_ENTRIES) {
+        const problem = `${name} would need ${entries} entries, and holds ${MAX_TABLE_ENTRIES} at most`;
+        throw new HoldfastError('kernel', `the table ${problem}`);
+      }
+      if (entries <= this.tables[name].capacity) continue;
+      // Growing means loading the programs again, so leave room.
+      sizes[name] = Math.min(2 ** Math.ceil(Math.log2(entries * 1.5)), MAX_TABLE_ENTRIES);
+    }
+    if (Object.keys(sizes).length > 0) await this.#turns.take(() => this.#installation.grow(sizes));
+  }
+
+  async setNode({ primaryIPs, podCIDRs }: NodeFacts): Promise<void> {
+    if (isDeepStrictEqual(this.#facts, { primaryIPs, podCIDRs })) return;
+    this.#facts = { primaryIPs, podCIDRs };
+    if (this.#attached) await this.#follow();
+  }
+
+  /** Call this once the Service tables are filled. From then on, devices are followed. */
+  attach(): Promise<void> {
+    return this.#turns.take(async () => {
+      if (this.#attached) return;
+      const timer = setInterval(() => void this.verify(), this.#verifyPeriodMs);
+      this.#stops.push(() => clearInterval(timer));
+      this.#stops.push(watchInterfaces(() => void this.#follow()));
+      await this.#pass((findings) => this.#converge(findings, false));
+      this.#stops.push(addon.startHeartbeat(this.tables.heartbeat.map.fd, HEARTBEAT_MS));
+      this.#attached = true;
+    });
+  }
+
+  /** Checks and repairs all but the Service tables. It also runs by itself, every few seconds. */
+  verify(): Promise<void> {
+    return this.#turns.share('verify', async () => {
+      if (!this.#attached) return;
+      await this.#pass(async (findings) => {
+        const { current } = this.#installation;
+        this.#folder.lock();
+        if (!isPinned(this.#folder, current)) {
+          pinGeneration(this.#folder, current);
+          findings.repaired('pin', 'current');
+        }
+        await this.#converge(findings, true);
+        await this.#installation.bringUpToDate();
+      });
+    });
+  }
+
+  /** Why some Service traffic may not be served. Empty when all is well. */
+  faults(): string[] {
+    return this.#attached
+      ? [...this.#reporter.latest.faults]
+      : ['the datapath is not attached yet'];
+  }
+
+  status(): DatapathStatus {
+    const { layout, build, maxFlows } = this.#installation.current.manifest;
+    const { hooks } = this.#attachments;
+    const { warnings } = this.#reporter.latest;
+    const attached = this.#attached;
+    return { attached, layout, build, maxFlows, hooks, faults: this.faults(), warnings };
+  }
+
+  close(): Promise<void> {
+    return this.#turns.take(() => {
+      this.#attached = false;
+      for (const stop of this.#stops.splice(0)) stop();
+      this.#attachments.close();
+      this.#installation.close();
+      this.#folder.unlock();
+    });
+  }
+
+  #follow(): Promise<void> {
+    return this.#turns.share('follow', async () => {
+      if (this.#attached) await this.#pass((findings) => this.#converge(findings, false));
+    });
+  }
+
+  /** Links never move to tables that have yet to be filled. */
+  async #swapLinks(): Promise<void> {
+    if (!this.#attached && !exists(this.#folder.serving)) return;
+    const findings = new Findings();
+    await this.#converge(findings, false);
+    this.#reporter.report(findings);
+  }
+
+  async #converge(findings: Findings, verify: boolean): Promise<void> {
+    const facts = this.#facts;
+    this.#folder.lock();
+    if (!isDeepStrictEqual(readNote(this.#folder.serving), facts)) {
+      writeNote(this.#folder.serving, facts);
+    }
+    const { programs } = this.#installation.current;
+    await this.#follower.converge({ facts, programs, verify, findings });
+  }
+
+  /** A pass that fails is a fault until one succeeds. */
+  async #pass(work: (findings: Findings) => Promise<void>): Promise<void> {
+    const findings = new Findings();
+    await work(findings).catch((error: unknown) => findings.fault('cannot follow the node', error));
+    this.#reporter.report(findings);
+  }
+}

@@ -1,0 +1,133 @@
+import { rmSync } from 'node:fs';
+import { HoldfastError } from '../../errors.ts';
+import { log } from '../../log.ts';
+import { type BpfObject, closeObject } from '../kernel/object.ts';
+import {
+  type Generation,
+  isComplete,
+  openGeneration,
+  pinGeneration,
+  readManifest,
+  requireThisNetns,
+} from './generation.ts';
+import { hasConntrackModule, layoutOf, loadGeneration } from './load.ts';
+import type { PinFolder } from './pins.ts';
+import { planSuccession, SERVICE_TABLES, type TableSizes } from './succession.ts';
+
+/** The programs that are run for their effect ignore their packet, but must be given one. */
+const DUMMY_FRAME = Buffer.alloc(64);
+
+/** Points every attachment at the programs of the current generation. */
+type SwapLinks = () => Promise<void>;
+
+/**
+ * The pinned programs and maps, and their replacement. A generation is pinned before any link points
+ * to it, so whatever a kill interrupts, the next agent finishes by swapping links to what is pinned.
+ */
+export class Installation {
+  readonly #folder: PinFolder;
+  readonly #object: BpfObject;
+  readonly #maxFlows: number;
+  readonly #swapLinks: SwapLinks;
+  #current: Generation | undefined;
+  /** Whether the links and the expiry timer are known to use the current generation. */
+  #isActive = false;
+
+  constructor(folder: PinFolder, object: BpfObject, maxFlows: number, swapLinks: SwapLinks) {
+    this.#folder = folder;
+    this.#object = object;
+    this.#maxFlows = maxFlows;
+    this.#swapLinks = swapLinks;
+    const manifest = readManifest(folder, layoutOf(object));
+    if (manifest) requireThisNetns(folder, manifest);
+    folder.discardStaging();
+    this.#current = manifest && openGeneration(folder, manifest);
+  }
+
+  get current(): Generation {
+    if (!this.#current) throw new Error('the datapath is not loaded');
+    return this.#current;
+  }
+
+  /** Loads nothing, and writes nothing, if what is pinned is what this agent would load. */
+  async bringUpToDate(): Promise<void> {
+    if (!this.#current || !isComplete(this.#current)) await this.#replace({});
+    await this.#finishMovingFlows();
+    if (this.#isOutdated()) await this.#replace({});
+    await this.#finishMovingFlows();
+    await this.#activate();
+  }
+
+  async grow(sizes: TableSizes): Promise<void> {
+    await this.bringUpToDate();
+    await this.#replace(sizes);
+    await this.#activate();
+  }
+
+  close(): void {
+    if (this.#current) closeObject(this.#current);
+  }
+
+  /** A move is finished by the programs that began it, even if they are another build's. */
+  async #finishMovingFlows(): Promise<void> {
+    if (!this.current.manifest.movingFlows) return;
+    await this.#activate();
+    await this.#replace({});
+  }
+
+  #isOutdated(): boolean {
+    const { build, maxFlows, conntrackModule } = this.current.manifest;
+    return (
+      build !== this.#object.id ||
+      maxFlows !== this.#maxFlows ||
+      conntrackModule !== hasConntrackModule()
+    );
+  }
+
+  async #replace(sizes: TableSizes): Promise<void> {
+    const started = performance.now();
+    const old = this.#current;
+    const shapes = Object.fromEntries(
+      [...(old?.maps ?? [])].map(([name, map]) => [name, map.info]),
+    );
+    const plan = planSuccession(this.#object.description.maps, shapes, this.#maxFlows, sizes);
+    const next = await loadGeneration(this.#object, this.#maxFlows, old, plan);
+    try {
+      if (!old || hasLostServices(old)) rmSync(this.#folder.serving, { force: true });
+      pinGeneration(this.#folder, next);
+    } catch (error) {
+      closeObject(next, old);
+      throw error;
+    }
+    this.#current = next;
+    this.#isActive = false;
+    if (old) closeObject(old, next);
+
+    const { build, layout, movingFlows } = next.manifest;
+    const ms = Math.round(performance.now() - started);
+    const previousBuild = old?.manifest.build;
+    log.info({ build, layout, previousBuild, movingFlows, ...sizes, ms }, 'Loaded the datapath');
+  }
+
+  async #activate(): Promise<void> {
+    if (this.#isActive) return;
+    await this.#swapLinks();
+    await this.#run('start_expiry');
+    if (this.current.manifest.movingFlows) await this.#run('adopt_flows');
+    this.#isActive = true;
+  }
+
+  async #run(name: string): Promise<void> {
+    const result = await this.current.programs.get(name)?.runInBackground(DUMMY_FRAME);
+    if (result?.verdict === 0) return;
+    throw new HoldfastError(
+      'kernel',
+      `the program ${name} failed (${result?.verdict ?? 'it is missing'}). What is attached goes ` +
+        'on serving. Restart the agent to try again, and report this message if it comes back.',
+    );
+  }
+}
+
+function hasLostServices({ manifest, maps }: Generation): boolean {
+  return SERVICE_TABLES.some((name) => manifest.maps.includes(name) && !maps.has(name));
+}

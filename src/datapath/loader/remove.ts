@@ -1,0 +1,44 @@
+// Taking the datapath out of service. The caller holds the folder's lock: `folder.lock()`.
+import { renameSync, rmSync } from 'node:fs';
+import { join } from 'node:path';
+import type { Place } from '../devices/hooks.ts';
+import { removeStandInRoutes } from '../devices/stand-in.ts';
+import { SettingsFlags } from '../maps/layout.gen.ts';
+import type { Tables } from '../maps/table.ts';
+import { DIRECTIONS, removeFilter } from '../netlink/clsact.ts';
+import { listInterfaces } from '../netlink/interfaces.ts';
+import { openAttachments } from './attachment.ts';
+import { type Manifest, requireThisNetns } from './generation.ts';
+import { exists, type PinFolder, readNote } from './pins.ts';
+
+/** Known flows go on, and new ones are left to another proxy, until an agent starts. */
+export function startDraining({ settings }: Tables): void {
+  const current = settings.get(0);
+  if (current) settings.set(0, { ...current, flags: current.flags | SettingsFlags.DRAINING });
+}
+
+/** Removes every link, filter, route and pin of Holdfast's, whatever their layout. */
+export async function removeDatapath(folder: PinFolder): Promise<void> {
+  const manifest = readNote(join(folder.current, 'manifest')) as Manifest | undefined;
+  if (manifest?.netns !== undefined) requireThisNetns(folder, manifest);
+  // If this is cut short, the next agent must not attach to tables that may be half gone.
+  rmSync(folder.serving, { force: true });
+
+  const attachments = openAttachments(folder).sort((a, b) => rank(a.place) - rank(b.place));
+  for (const attachment of attachments) await attachment.remove();
+  // Filters outlive the pins, so some may have no note left.
+  for (const { index } of await listInterfaces()) {
+    for (const direction of DIRECTIONS) await removeFilter(index, direction);
+  }
+  await removeStandInRoutes();
+
+  // Maps without their manifest would be taken for an unknown layout, so both go in one step.
+  folder.discardStaging();
+  if (exists(folder.current)) renameSync(folder.current, folder.staging);
+  rmSync(folder.path, { recursive: true, force: true });
+}
+
+/** Whatever makes a translation goes before whatever undoes one. */
+function rank({ point }: Place): number {
+  return /^(egress|recvmsg|getpeername)/.test(point) ? 1 : 0;
+}

@@ -1,0 +1,119 @@
+// The framing of netlink messages and their attributes. Names and numbers are the kernel's.
+import { getSystemErrorMap } from 'node:util';
+import { type Address, addressBytes, familyOf, readAddress } from '../../net/address.ts';
+import { encode, s32, u16, u32 } from '../maps/codec.ts';
+
+export const AF_INET = 2;
+export const AF_INET6 = 10;
+
+export const NLM_F_REQUEST = 0x1;
+export const NLM_F_ACK = 0x4;
+export const NLM_F_REPLACE = 0x100;
+export const NLM_F_EXCL = 0x200;
+export const NLM_F_CREATE = 0x400;
+export const NLM_F_DUMP = 0x300;
+const NLM_F_DUMP_INTR = 0x10;
+const NLMSG_ERROR = 2;
+const NLMSG_DONE = 3;
+const NLMSGERR_ATTR_MSG = 1;
+const NLA_TYPE_MASK = 0x3fff;
+const HEADER_BYTES = 16;
+const ATTRIBUTE_HEADER_BYTES = 4;
+
+const align = (length: number): number => (length + 3) & ~3;
+
+export function message(type: number, flags: number, parts: readonly Buffer[]): Buffer {
+  const bytes = Buffer.concat([Buffer.alloc(HEADER_BYTES), ...parts]);
+  u32.write(bytes.length, bytes, 0);
+  u16.write(type, bytes, 4);
+  u16.write(flags, bytes, 6);
+  return bytes;
+}
+
+/** A number is 32 bits wide, and a list is nested attributes. */
+export function attribute(type: number, value: number | string | Buffer | Buffer[]): Buffer {
+  const payload = payloadOf(value);
+  const length = ATTRIBUTE_HEADER_BYTES + payload.length;
+  return Buffer.concat([encode(u16, length), encode(u16, type), payload], align(length));
+}
+
+function payloadOf(value: number | string | Buffer | Buffer[]): Buffer {
+  if (typeof value === 'number') return encode(u32, value);
+  if (typeof value === 'string') return Buffer.from(`${value}\0`);
+  return Array.isArray(value) ? Buffer.concat(value) : value;
+}
+
+export function addressAttribute(type: number, address: Address): Buffer {
+  return attribute(type, addressBytes(address).subarray(familyOf(address) === 'IPv4' ? -4 : 0));
+}
+
+export class Attributes {
+  readonly #bytes: Buffer;
+
+  constructor(bytes: Buffer, offset = 0) {
+    this.#bytes = bytes.subarray(offset);
+  }
+
+  bytes(type: number): Buffer | undefined {
+    const bytes = this.#bytes;
+    for (let at = 0; at + ATTRIBUTE_HEADER_BYTES <= bytes.length;) {
+      const length = Math.max(u16.read(bytes, at), ATTRIBUTE_HEADER_BYTES);
+      if ((u16.read(bytes, at + 2) & NLA_TYPE_MASK) === type) {
+        return bytes.subarray(at + ATTRIBUTE_HEADER_BYTES, at + length);
+      }
+      at += align(length);
+    }
+    return undefined;
+  }
+
+  integer(type: number): number | undefined {
+    const bytes = this.bytes(type);
+    return bytes && s32.read(bytes, 0);
+  }
+
+  text(type: number): string | undefined {
+    return this.bytes(type)?.toString().split('\0', 1)[0];
+  }
+
+  address(type: number): Address | undefined {
+    const bytes = this.bytes(type);
+    return bytes && (bytes.length === 4 ? bytes.join('.') : readAddress(bytes));
+  }
+
+  /** Empty if the attribute is missing. */
+  nested(type: number): Attributes {
+    return new Attributes(this.bytes(type) ?? Buffer.alloc(0));
+  }
+}
+
+export interface Answer {
+  /** Each message without its netlink header. */
+  readonly payloads: Buffer[];
+  /** The kernel's list changed while it was being dumped, so something may be missing. */
+  readonly interrupted: boolean;
+}
+
+/** Throws if the kernel refused, with the errno's name as `code` and the kernel's own words. */
+export function parseAnswer(bytes: Buffer): Answer {
+  const payloads = [];
+  let interrupted = false;
+  for (let at = 0; at < bytes.length;) {
+    const length = Math.max(u32.read(bytes, at), HEADER_BYTES);
+    const type = u16.read(bytes, at + 4);
+    const payload = bytes.subarray(at + HEADER_BYTES, at + length);
+    interrupted ||= (u16.read(bytes, at + 6) & NLM_F_DUMP_INTR) !== 0;
+    if (type === NLMSG_ERROR) checkStatus(payload, 4 + HEADER_BYTES);
+    else if (type === NLMSG_DONE) checkStatus(payload, 4);
+    else payloads.push(payload);
+    at += align(length);
+  }
+  return { payloads, interrupted };
+}
+
+function checkStatus(payload: Buffer, attributesAt: number): void {
+  const status = s32.read(payload, 0);
+  if (status >= 0) return;
+  const [code, description] = getSystemErrorMap().get(status) ?? ['UNKNOWN', `error ${-status}`];
+  const explanation = new Attributes(payload, attributesAt).text(NLMSGERR_ATTR_MSG);
+  throw Object.assign(new Error(explanation ?? description), { code });
+}

@@ -1,0 +1,73 @@
+// Routes that deliver one address to the loopback device.
+import { type Address, familyOf } from '../../net/address.ts';
+import { LOOPBACK_INDEX } from '../devices/network.ts';
+import { encode, struct, u8 } from '../maps/codec.ts';
+import {
+  addressAttribute,
+  AF_INET,
+  AF_INET6,
+  attribute,
+  Attributes,
+  NLM_F_CREATE,
+  NLM_F_REPLACE,
+} from './message.ts';
+import { dump, request } from './request.ts';
+
+const RTM = { NEWROUTE: 24, DELROUTE: 25, GETROUTE: 26 };
+const RTA = { DST: 1, OIF: 4, PREFSRC: 7, METRICS: 8 };
+const RTAX = { LOCK: 1, MTU: 2 };
+const RT_SCOPE_HOST = 254;
+/** RT_TABLE_LOCAL, RTPROT_STATIC and RTN_LOCAL: the kernel's own local routes are RTPROT_KERNEL. */
+const STATIC_LOCAL = { table: 255, protocol: 4, type: 2 };
+
+const rtmsg = struct(12, {
+  family: [0, u8],
+  prefixLength: [1, u8],
+  table: [4, u8],
+  protocol: [5, u8],
+  scope: [6, u8],
+  type: [7, u8],
+});
+
+export interface LocalRoute {
+  readonly destination: Address;
+  readonly source: Address | undefined;
+  readonly mtu: number | undefined;
+}
+
+export async function listLocalRoutes(): Promise<LocalRoute[]> {
+  const routes = [];
+  // The kernel applies the filter, and walks no other table.
+  const filter = encode(rtmsg, { ...STATIC_LOCAL, family: 0, prefixLength: 0, scope: 0 });
+  for (const payload of await dump(RTM.GETROUTE, filter)) {
+    const attributes = new Attributes(payload, rtmsg.size);
+    const destination = attributes.address(RTA.DST);
+    if (destination === undefined) continue;
+    const mtu = attributes.nested(RTA.METRICS).integer(RTAX.MTU);
+    routes.push({ destination, source: attributes.address(RTA.PREFSRC), mtu });
+  }
+  return routes;
+}
+
+export function setLocalRoute(destination: Address, source: Address, mtu: number): Promise<void> {
+  return request(
+    RTM.NEWROUTE,
+    NLM_F_CREATE | NLM_F_REPLACE,
+    ...identify(destination),
+    addressAttribute(RTA.PREFSRC, source),
+    attribute(RTA.METRICS, [attribute(RTAX.LOCK, 1 << RTAX.MTU), attribute(RTAX.MTU, mtu)]),
+  );
+}
+
+export function deleteLocalRoute(destination: Address): Promise<void> {
+  return request(RTM.DELROUTE, 0, ...identify(destination));
+}
+
+function identify(destination: Address): Buffer[] {
+  const [family, prefixLength] = familyOf(destination) === 'IPv4' ? [AF_INET, 32] : [AF_INET6, 128];
+  return [
+    encode(rtmsg, { ...STATIC_LOCAL, family, prefixLength, scope: RT_SCOPE_HOST }),
+    addressAttribute(RTA.DST, destination),
+    attribute(RTA.OIF, LOOPBACK_INDEX),
+  ];
+}
