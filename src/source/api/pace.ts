@@ -7,6 +7,8 @@ const MAX_HEARTBEAT_SECONDS = 30;
 const STALE_MARGIN_MS = 10_000;
 
 const AUDITED_OBJECTS_PER_SECOND = 10_000;
+/** What a request counts for by itself, so that small lists are not audited all the time. */
+const REQUEST_IN_OBJECTS = 1000;
 const MIN_AUDIT_MS = 30_000;
 /** Keeps a node's own share of the work small when the cluster has many objects and few nodes. */
 const OWN_AUDITED_OBJECTS_PER_SECOND = 20;
@@ -26,7 +28,7 @@ export function staleAfterMs(nodes: number): number {
 
 /** The time over which the whole cluster can audit one resource within its budget. */
 export function auditSpreadMs(nodes: number, objects: number): number {
-  return (1000 * nodes * objects) / AUDITED_OBJECTS_PER_SECOND;
+  return (1000 * nodes * (objects + REQUEST_IN_OBJECTS)) / AUDITED_OBJECTS_PER_SECOND;
 }
 
 export function auditPeriodMs(nodes: number, objects: number): number {

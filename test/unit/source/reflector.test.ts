@@ -224,7 +224,7 @@ test('a restored storage whose versions have overtaken ours is found by an early
   api.interrupt(REFUSED);
   api.history.length = 1;
   for (const name of ['c', 'd']) api.write('ADDED', rawService(name));
-  await clock.advance(1200);
+  await clock.advance(1400);
   assert.deepEqual(names(), ['a', 'c', 'd']);
 });
 
@@ -303,6 +303,7 @@ test('the load of a whole cluster has a ceiling', () => {
   fc.assert(
     fc.property(fc.integer({ min: 1, max: 5000 }), fc.nat(100_000), (nodes, objects) => {
       assert.ok(nodes / heartbeatSeconds(nodes) <= 167);
+      assert.ok(nodes / (auditPeriodMs(nodes, objects) / 1000) <= 10.1);
       assert.ok((nodes * objects) / (auditPeriodMs(nodes, objects) / 1000) <= 10_001);
     }),
     { seed: 1 },
