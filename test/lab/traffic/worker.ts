@@ -2,6 +2,7 @@
 import { once } from 'node:events';
 import { get, type IncomingMessage } from 'node:http';
 import { text } from 'node:stream/consumers';
+import { socketCalls } from '../packets/socket-calls.ts';
 import { Client, probe } from './client.ts';
 import { LoadRunner } from './load.ts';
 import { EchoServer } from './server.ts';
@@ -46,6 +47,7 @@ const clients = new Handles<Client>();
 const loads = new Handles<LoadRunner>();
 
 const calls = {
+  ...socketCalls,
   probe,
   serve: async (options: ServerOptions) => servers.add(await EchoServer.start(options)),
   countRequests: (server: number) => servers.get(server).requests,
