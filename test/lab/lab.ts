@@ -46,10 +46,15 @@ export class Lab {
   static async start(options: LabOptions = {}): Promise<Lab> {
     const [router, source] = await Promise.all([Router.start(), openSource(options.source)]);
     const lab = new Lab(router, source, options);
-    await router.serve();
-    for (let count = options.nodes ?? 2; count > 0; count--) await lab.addNode();
-    const proxy = options.proxy ?? (process.env.LAB_PROXY as ProxyKind | undefined) ?? 'holdfast';
-    await lab.useProxy(proxy, options.flags);
+    try {
+      await router.serve();
+      for (let count = options.nodes ?? 2; count > 0; count--) await lab.addNode();
+      const proxy = options.proxy ?? (process.env.LAB_PROXY as ProxyKind | undefined) ?? 'holdfast';
+      await lab.useProxy(proxy, options.flags);
+    } catch (error) {
+      await lab.stop();
+      throw error;
+    }
     return lab;
   }
 
