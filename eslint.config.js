@@ -3,7 +3,7 @@ import { defineConfig } from 'eslint/config';
 import tseslint from 'typescript-eslint';
 
 export default defineConfig(
-  { ignores: ['build', 'dist', '.cache', '**/*.gen.ts'] },
+  { ignores: ['build', 'dist', '.cache', '**/*.gen.ts', 'src/api/gen'] },
   js.configs.recommended,
   tseslint.configs.recommended,
   {

@@ -1,5 +1,5 @@
 import { Budget, withinHeldRoom } from '../datapath/plan/capacity.ts';
-import type { Table } from '../datapath/plan/entries.ts';
+import type { Counts, Table } from '../datapath/plan/entries.ts';
 import type { Mirror } from '../datapath/plan/mirror.ts';
 import { Claims } from '../model/claims.ts';
 import type { Locality } from '../model/endpoints.ts';
@@ -56,13 +56,26 @@ export class Ledger {
     return this.#ownerOf.get(id);
   }
 
+  hasPorts(key: ObjectKey): boolean {
+    return this.#portsOf.has(key);
+  }
+
+  /** Entries in each table, without those of the agent's own ports. */
+  usedByServices(): Counts {
+    const { mirror, builtIn } = this.#options;
+    const used = { ...mirror.used };
+    for (const { table } of builtIn.flatMap(({ id }) => mirror.entriesOf(id))) used[table]--;
+    return used;
+  }
+
   surroundingsOf(key: ObjectKey): Surroundings {
     const { store, here } = this.#options;
     return { slices: store.slicesOf(key), here: here(), claims: this.claims };
   }
 
   newDraft(): Draft {
-    return new Draft(new Budget(this.#options.mirror, this.#options.limit));
+    const { mirror, limit } = this.#options;
+    return new Draft(new Budget(mirror, this.usedByServices(), limit));
   }
 
   /** Also adds whoever inherits one of the subject's frontends, so that it passes in one write. */
@@ -111,7 +124,7 @@ export class Ledger {
     }
     // Owned from before the first write, so that a plan that fails half way leaks nothing.
     const ids = [...new Set([...old, ...ports.map(({ id }) => id)])];
-    this.#portsOf.set(key, ids);
+    if (ids.length > 0) this.#portsOf.set(key, ids);
     return ids;
   }
 

@@ -1,22 +1,17 @@
 import { Counter, Gauge, type Registry } from 'prom-client';
 import { type Counts, TABLES } from '../datapath/plan/entries.ts';
-import type { Mirror } from '../datapath/plan/mirror.ts';
 import { REASONS } from './notices.ts';
 import type { Reconciler } from './reconciler.ts';
 
-interface Measured {
-  readonly reconciler: Reconciler;
-  readonly mirror: Mirror;
-  readonly limit: number;
-}
-
 export function registerTableMetrics(
   registry: Registry,
-  { reconciler, mirror, limit }: Measured,
+  reconciler: Reconciler,
+  limit: number,
 ): void {
   const registers = [registry];
-  const byTable = (counts: Readonly<Counts>) =>
+  const byTable = (read: () => Counts) =>
     function collect(this: Counter | Gauge): void {
+      const counts = read();
       this.reset();
       for (const table of TABLES) this.inc({ table }, counts[table]);
     };
@@ -26,7 +21,7 @@ export function registerTableMetrics(
     help: 'Entries in each Service table',
     labelNames: ['table'],
     registers,
-    collect: byTable(mirror.used),
+    collect: byTable(() => reconciler.ledger.usedByServices()),
   });
   new Gauge({
     name: 'holdfast_table_limit_entries',
@@ -38,7 +33,7 @@ export function registerTableMetrics(
     help: 'Entries of the Service tables written or deleted',
     labelNames: ['table'],
     registers,
-    collect: byTable(reconciler.programmer.writes),
+    collect: byTable(() => reconciler.programmer.writes),
   });
   new Gauge({
     name: 'holdfast_services_with_warnings',

@@ -47,6 +47,11 @@ export class Notices {
     this.#report = report;
   }
 
+  /** How many Services have any. */
+  get size(): number {
+    return this.#byService.size;
+  }
+
   of(service: ObjectKey): readonly Notice[] {
     return this.#byService.get(service) ?? [];
   }

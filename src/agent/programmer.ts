@@ -16,6 +16,10 @@ export class Programmer {
     this.#mirror = mirror;
   }
 
+  get totalWrites(): number {
+    return TABLES.reduce((sum, table) => sum + this.writes[table], 0);
+  }
+
   async reserve(need: Counts): Promise<void> {
     if (!this.#fits(need)) await this.#tables.grow(need);
   }

@@ -4,6 +4,7 @@ import { estimateFor } from '../datapath/plan/capacity.ts';
 import { TABLES } from '../datapath/plan/entries.ts';
 import { messageOf } from '../errors.ts';
 import { log } from '../log.ts';
+import { PROBE_SERVICE } from '../model/probe-ports.ts';
 import type { ObjectKey } from '../source/objects.ts';
 import type { Source } from '../source/source.ts';
 import { type Draft, Ledger, type LedgerOptions, type Subject } from './ledger.ts';
@@ -47,6 +48,8 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
 
   constructor(options: ReconcilerOptions) {
     super();
+    // Each client of the API that watches is a listener.
+    this.setMaxListeners(0);
     this.#options = options;
     this.ledger = new Ledger(options);
     this.notices = new Notices(options.report);
@@ -182,12 +185,13 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
       for (const subject of draft.subjects) this.#failed(subject, error);
       return false;
     }
-    this.ledger.settle(draft);
     for (const subject of draft.subjects) {
       if (typeof subject !== 'string') continue;
       this.notices.set(subject, this.#noticesFor(subject, draft));
-      this.emit('programmed', subject);
+      if (this.ledger.hasPorts(subject) && subject !== PROBE_SERVICE)
+        this.emit('programmed', subject);
     }
+    this.ledger.settle(draft);
     return true;
   }
 

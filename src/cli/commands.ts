@@ -3,6 +3,31 @@ import type { CommandEntry } from './command.ts';
 /** Help and shell completion are made from this table. A command is loaded only to be used. */
 export const COMMANDS: readonly CommandEntry[] = [
   {
+    name: 'agent',
+    summary: "Watch the cluster's Services and keep this node's datapath up to date",
+    load: () => import('./commands/agent.ts'),
+  },
+  {
+    name: 'status',
+    summary: 'Say whether the agent is ready, and what it is working with',
+    load: () => import('./commands/status.ts'),
+  },
+  {
+    name: 'explain',
+    summary: 'Say what would become of a connection, and why',
+    load: () => import('./commands/explain.ts'),
+  },
+  {
+    name: 'service list',
+    summary: 'List the Services that this node proxies',
+    load: () => import('./commands/service-list.ts'),
+  },
+  {
+    name: 'service show',
+    summary: "Show a Service's frontends and endpoints",
+    load: () => import('./commands/service-show.ts'),
+  },
+  {
     name: 'cleanup kube-proxy',
     summary: 'Remove what kube-proxy has left on this node',
     load: () => import('./commands/cleanup-kube-proxy.ts'),

@@ -50,8 +50,8 @@ const OWN_FLAGS = {
     help: 'How many connections the flow table holds',
   },
   'max-table-entries': {
-    type: integer(16, 2 ** 23),
-    default: 2 ** 22,
+    type: integer(16, 2 ** 21),
+    default: 2 ** 21,
     help: 'How many entries each Service table may grow to',
   },
 } as const satisfies Flags;

@@ -40,7 +40,7 @@ export function mergeOptions(given: Given, file: ConfigFile | undefined): Merged
     ...file?.settings,
     ...Object.fromEntries(kept.map((name) => [name, given[name]])),
   });
-  const ignored = kept.filter((name) => 'ignored' in AGENT_FLAGS[name]);
+  const ignored = kept.filter((name) => name in AGENT_FLAGS && 'ignored' in AGENT_FLAGS[name]);
   return {
     options,
     ignored: [...ignored.map((name) => `--${name}`), ...(file?.ignored ?? [])],

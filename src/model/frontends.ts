@@ -36,6 +36,10 @@ export function familiesOf(service: Service): Family[] {
   return [...new Set(service.clusterIPs.map(familyOf))];
 }
 
+export function addressesOf(service: Service): Address[] {
+  return [...service.clusterIPs, ...service.loadBalancerIPs, ...service.externalIPs];
+}
+
 /** The frontends that a Service asks for, each once. Another Service may have a better claim. */
 export function frontendsOf(service: Service, port: ServicePort, family: Family): Frontend[] {
   const { protocol, nodePort } = port;

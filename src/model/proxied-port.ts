@@ -101,6 +101,10 @@ export function proxiedPort(
   };
 }
 
+export function usesLocalSet({ internalPolicy, externalPolicy }: Service): boolean {
+  return internalPolicy === 'Local' || externalPolicy === 'Local';
+}
+
 function chooseBackends(
   service: Service,
   servicePort: ServicePort,
@@ -108,10 +112,9 @@ function chooseBackends(
   { slices, here }: Surroundings,
 ): Pick<ProxiedPort, 'backends' | 'members'> {
   const candidates = candidatesOf(slices, servicePort, family);
-  const usesLocal = service.internalPolicy === 'Local' || service.externalPolicy === 'Local';
   const keepsMembers = servicePort.protocol === 'UDP' || service.affinitySeconds > 0;
   const cluster = select('Cluster', candidates, here);
-  const local = usesLocal ? select('Local', candidates, here) : undefined;
+  const local = usesLocalSet(service) ? select('Local', candidates, here) : undefined;
 
   const backends: Record<Scope, Backend[]> = { Cluster: [], Local: [] };
   const members: Member[] = [];
@@ -129,7 +132,11 @@ function chooseBackends(
   return { backends, members };
 }
 
-function sourceRangesOf(service: Service, family: Family, here: Locality): Cidr[] | undefined {
+export function sourceRangesOf(
+  service: Service,
+  family: Family,
+  here: Locality,
+): Cidr[] | undefined {
   const ranges = service.sourceRanges.filter(({ address }) => familyOf(address) === family);
   const guarded = service.loadBalancerIPs.filter((address) => familyOf(address) === family);
   if (guarded.length === 0 || ranges.length === 0 || ranges.some(({ length }) => length === 0)) {

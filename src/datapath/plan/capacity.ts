@@ -12,10 +12,10 @@ export class Budget {
   #used: Counts;
 
   /** `limit` bounds each table's entries at rest. While a plan runs, old and new stand together. */
-  constructor(mirror: Mirror, limit: number) {
+  constructor(mirror: Mirror, used: Counts, limit: number) {
     this.#mirror = mirror;
     this.#limit = limit;
-    this.#used = { ...mirror.used };
+    this.#used = used;
   }
 
   /**

@@ -1,0 +1,49 @@
+import { once } from 'node:events';
+import { Registry } from 'prom-client';
+import { serveApi } from '../api/server.ts';
+import type { AgentConfig } from '../config/agent-config.ts';
+import { Datapath } from '../datapath/loader/datapath.ts';
+import { log } from '../log.ts';
+import { startTakeOver } from '../migrate/take-over.ts';
+import { openSource } from '../source/open.ts';
+import { ClusterStore } from '../source/store.ts';
+import { VERSION } from '../version.ts';
+import { Agent } from './agent.ts';
+import { adopt } from './audit.ts';
+import { KernelTables } from './kernel-tables.ts';
+import { listenForProbes } from './probe/listeners.ts';
+
+/** Runs until SIGTERM or SIGINT. Whenever and however it ends, nothing leaves the kernel. */
+export async function runAgent(config: AgentConfig): Promise<void> {
+  const stopping = new AbortController();
+  const { signal } = stopping;
+  for (const name of ['SIGTERM', 'SIGINT']) process.once(name, () => stopping.abort(name));
+  const stopped = once(signal, 'abort').then(() => undefined);
+  log.info({ version: VERSION, node: config.nodeName }, 'Starting');
+
+  const agent = await Promise.race([start(config, signal), stopped]);
+  if (agent) await Promise.race([agent.serve(signal), stopped]);
+
+  log.info({ signal: String(signal.reason) }, 'Exiting; the kernel goes on forwarding');
+  agent?.reconciler.stop();
+  await agent?.parts.source.stop();
+  // A kill at any moment is safe, so there is nothing else to wind down or to wait for.
+  process.exit(0);
+}
+
+async function start(config: AgentConfig, signal: AbortSignal): Promise<Agent> {
+  const registry = new Registry();
+  const store = new ClusterStore();
+  // The source comes first, so that the lists download while the programs load.
+  const source = await openSource(config, { store, log, registry });
+  const datapath = await Datapath.open(config, registry);
+  const tables = new KernelTables(datapath);
+  const mirror = await adopt(tables);
+  const builtIn = await listenForProbes(mirror, signal);
+
+  const agent = new Agent({ config, registry, store, source, datapath, tables, mirror, builtIn });
+  await serveApi(agent, config.apiSocket, signal);
+  await agent.health.listen();
+  startTakeOver({ config, store, source, isReady: () => agent.health.problems().length === 0 });
+  return agent;
+}

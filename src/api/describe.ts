@@ -1,0 +1,86 @@
+// The model's view of a Service, with its reasons, as messages of the API.
+import { create } from '@bufbuild/protobuf';
+import type { Agent } from '../agent/agent.ts';
+import { formatId } from '../datapath/maps/codec.ts';
+import {
+  candidatesOf,
+  exclusionOf,
+  type Locality,
+  select,
+  type Selection,
+} from '../model/endpoints.ts';
+import { familiesOf, formatDestination, frontendsOf } from '../model/frontends.ts';
+import {
+  portIdOf,
+  sourceRangesOf,
+  type Surroundings,
+  usesLocalSet,
+} from '../model/proxied-port.ts';
+import type { Family } from '../net/address.ts';
+import { formatCidr } from '../net/cidr.ts';
+import type { Endpoint, ObjectKey, Service, ServicePort } from '../source/objects.ts';
+import * as pb from './gen/holdfast/v1/status_pb.ts';
+
+const INCLUDED: Readonly<Record<Selection['rule'], string>> = {
+  ready: 'ready',
+  'hinted for this node': 'ready, and hinted for this node',
+  'hinted for this zone': 'ready, and hinted for this zone',
+  terminating: 'terminating, but serving while none is ready',
+};
+
+export function describeService(agent: Agent, service: Service): pb.Service {
+  const around = agent.reconciler.ledger.surroundingsOf(service.key);
+  return create(pb.ServiceSchema, {
+    name: service.key,
+    internalTrafficPolicy: service.internalPolicy,
+    externalTrafficPolicy: service.externalPolicy,
+    affinitySeconds: service.affinitySeconds,
+    ports: familiesOf(service).flatMap((family) =>
+      service.ports.map((port) => describePort(service, port, family, around)),
+    ),
+    warnings: warningsOf(agent, service.key),
+  });
+}
+
+export function describePort(
+  service: Service,
+  port: ServicePort,
+  family: Family,
+  { slices, here, claims }: Surroundings,
+): pb.Port {
+  const candidates = candidatesOf(slices, port, family);
+  const cluster = select('Cluster', candidates, here);
+  const local = usesLocalSet(service) ? select('Local', candidates, here) : undefined;
+  return create(pb.PortSchema, {
+    name: port.name,
+    protocol: port.protocol,
+    family,
+    id: formatId(portIdOf(service.key, port, family)),
+    frontends: frontendsOf(service, port, family).map((frontend) => {
+      const winner = claims.on(formatDestination(frontend))[0]?.service.key;
+      return { ...frontend, lostTo: winner === service.key ? undefined : winner };
+    }),
+    sourceRanges: sourceRangesOf(service, family, here)?.map(formatCidr),
+    endpoints: candidates.map(({ endpoint, port: targetPort }) => ({
+      address: endpoint.address,
+      port: targetPort,
+      node: endpoint.nodeName,
+      cluster: standingOf(endpoint, cluster, here),
+      local: local && standingOf(endpoint, local, here),
+    })),
+  });
+}
+
+export function warningsOf(agent: Agent, service: ObjectKey): pb.Warning[] {
+  return agent.reconciler.notices
+    .of(service)
+    .map(({ reason, note }) => create(pb.WarningSchema, { kind: reason, message: note }));
+}
+
+function standingOf(endpoint: Endpoint, selection: Selection, here: Locality): pb.Standing {
+  const exclusion = exclusionOf(endpoint, selection, here);
+  return create(pb.StandingSchema, {
+    included: exclusion === undefined,
+    reason: exclusion ?? INCLUDED[selection.rule],
+  });
+}

@@ -1,0 +1,63 @@
+// Where the kernel's tables differ from the model: whatever the planner would have to write.
+import type { ServiceTables } from '../agent/tables.ts';
+import { formatId } from '../datapath/maps/codec.ts';
+import type { Entry } from '../datapath/plan/entries.ts';
+import { Mirror } from '../datapath/plan/mirror.ts';
+import { planWrites } from '../datapath/plan/plan.ts';
+import { type Destination, formatDestination } from '../model/frontends.ts';
+import type { ProxiedPort } from '../model/proxied-port.ts';
+import { joinHostPort } from '../net/address.ts';
+import { formatCidr } from '../net/cidr.ts';
+
+const MAX_LISTED = 10;
+
+/** `known` only says which keys to try. Every value is read from the kernel. */
+export function differencesIn(port: ProxiedPort, tables: ServiceTables, known: Mirror): string[] {
+  const writesFrom = (held: Mirror): Entry[] =>
+    planWrites(held, new Map([[port.id, port]])).flatMap(({ entries }) => entries);
+
+  const kernel = new Mirror();
+  for (const entry of [...writesFrom(kernel), ...known.entriesOf(port.id)])
+    kernel.set(tables.read(entry));
+
+  const writes = writesFrom(kernel);
+  const listed = writes.slice(0, MAX_LISTED).map((write) => contrast(kernel.current(write), write));
+  return writes.length > MAX_LISTED
+    ? [...listed, `and ${writes.length - MAX_LISTED} more`]
+    : listed;
+}
+
+/** For a destination that the model gives to no Service. */
+export function leftoverAt(destination: Destination, tables: ServiceTables): string[] {
+  const wanted: Entry = { table: 'services', ...destination, value: undefined };
+  const found = tables.read(wanted);
+  return found.value ? [contrast(found, wanted)] : [];
+}
+
+function contrast(found: Entry, wanted: Entry): string {
+  return `${found.table}: ${keyOf(found)} is ${valueOf(found)}, and should be ${valueOf(wanted)}`;
+}
+
+function keyOf(entry: Entry): string {
+  switch (entry.table) {
+    case 'services':
+      return formatDestination(entry);
+    case 'backends':
+      return `slot ${entry.index} of the ${entry.scope} set`;
+    case 'members':
+      return joinHostPort(entry.address, entry.port);
+    case 'source_ranges':
+      return formatCidr(entry.range);
+    case 'names':
+    case 'ports':
+      return formatId(entry.id);
+  }
+}
+
+function valueOf({ value }: Entry): string {
+  if (value === undefined) return 'absent';
+  if (typeof value !== 'object') return value === true ? 'present' : value;
+  if ('address' in value) return joinHostPort(value.address, value.port);
+  if ('kind' in value) return `a ${value.kind} of ${formatId(value.id)}`;
+  return JSON.stringify(value);
+}

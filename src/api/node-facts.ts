@@ -1,0 +1,50 @@
+// What the datapath knows of the node, read from the same maps that it reads.
+import type { Tables } from '../datapath/maps/table.ts';
+import { AddressFlags, Detector, SettingsFlags } from '../datapath/maps/layout.gen.ts';
+import type { MasqueradeSettings, Origin } from '../model/verdict.ts';
+import { type Address, addressBytes, FAMILIES, type Family, readAddress } from '../net/address.ts';
+import { type Cidr, cidrContains } from '../net/cidr.ts';
+
+export interface NodeFacts extends MasqueradeSettings {
+  readonly address: Address | undefined;
+  isOwn(address: Address): boolean;
+  originOf(client: Address): Origin;
+  servesNodePorts(address: Address, origin: Origin): boolean;
+}
+
+const isLoopback = (address: Address): boolean => address.startsWith('127.') || address === '::1';
+
+export function readNodeFacts(
+  tables: Tables,
+  family: Family,
+  podCIDRs: readonly Cidr[],
+): NodeFacts {
+  const settings = tables.settings.get(0);
+  const own = settings?.families[FAMILIES.indexOf(family)];
+  const isSet = (flag: number): boolean => ((settings?.flags ?? 0) & flag) !== 0;
+  const isOwn = (address: Address): boolean =>
+    isLoopback(address) || tables.addresses.get(address) !== undefined;
+
+  const isPod = (client: Address): boolean => {
+    if (own?.detector === Detector.NETWORK) return masked(client, own.podMask) === own.podNetwork;
+    // The datapath goes by the device that a packet arrives on. Only an address is known here.
+    return own?.detector === Detector.DEVICE && podCIDRs.some((cidr) => cidrContains(cidr, client));
+  };
+
+  return {
+    address: own && isOwn(own.node) ? own.node : undefined,
+    masqueradeAll: isSet(SettingsFlags.MASQUERADE_ALL),
+    hasDetector: own !== undefined && own.detector !== Detector.NONE,
+    isOwn,
+    originOf: (client) => (isOwn(client) ? 'node' : isPod(client) ? 'pod' : 'outside'),
+    servesNodePorts: (address, origin) =>
+      isLoopback(address)
+        ? origin === 'node' && family === 'IPv4' && isSet(SettingsFlags.LOCALHOST_NODE_PORTS)
+        : ((tables.addresses.get(address)?.flags ?? 0) & AddressFlags.NODE_PORTS) !== 0,
+  };
+}
+
+function masked(address: Address, mask: Address): Address {
+  const bits = addressBytes(mask);
+  return readAddress(Buffer.from(addressBytes(address).map((byte, at) => byte & (bits[at] ?? 0))));
+}

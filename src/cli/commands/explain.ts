@@ -1,0 +1,111 @@
+import { withAgent } from '../../api/client.ts';
+import {
+  type ExplainResponse,
+  ExplainResponseSchema,
+  type Match,
+} from '../../api/gen/holdfast/v1/status_pb.ts';
+import { ipAddress, text } from '../../config/values.ts';
+import { HoldfastError } from '../../errors.ts';
+import { joinHostPort } from '../../net/address.ts';
+import { defineCommand, JSON_FLAG } from '../command.ts';
+import { type Cell, printJson } from '../output.ts';
+import {
+  formatFrontend,
+  jsonOf,
+  labelled,
+  printSections,
+  type Section,
+  standingCell,
+  warningRows,
+} from '../report.ts';
+
+const CLIENTS: Readonly<Record<string, string>> = {
+  node: 'this node',
+  pod: 'a pod',
+  outside: 'not known to be a pod',
+};
+
+export default defineCommand({
+  flags: {
+    from: { type: ipAddress, help: "The client's address; this node's by default" },
+    proto: {
+      type: { ...text('tcp|udp|sctp'), choices: ['tcp', 'udp', 'sctp'] },
+      default: 'tcp',
+      help: 'The protocol',
+    },
+    ...JSON_FLAG,
+  },
+  args: [{ name: 'ADDR:PORT' }],
+  details: `Run it on the node that the connection enters by: for a pod, the pod's own node. Exits with 1 unless
+the connection would be forwarded and the kernel's maps agree.
+
+Examples:
+  holdfast explain 10.96.0.10:53 --proto udp --from 10.244.1.7
+  holdfast explain '[2001:db8::10]:443' --from 2001:db8:7::1`,
+
+  async run({ flags, args: [target = ''] }) {
+    const [, v6, v4, port] = /^(?:\[(.+)\]|([^:]+)):(\d{1,5})$/.exec(target) ?? [];
+    if (port === undefined) {
+      throw new HoldfastError(
+        'usage',
+        `${JSON.stringify(target)} is not ADDR:PORT, such as 10.96.0.1:443 or [fd00::1]:443`,
+      );
+    }
+    const request = {
+      address: v6 ?? v4,
+      port: Number(port),
+      protocol: flags.proto,
+      from: flags.from,
+    };
+    const answer = await withAgent(flags['api-socket'], (agent) => agent.explain(request));
+    if (answer.verdict !== 'forward' || answer.differences.length > 0) process.exitCode = 1;
+    if (flags.json) await printJson(jsonOf(ExplainResponseSchema, answer));
+    else await printSections([summaryOf(answer), endpointsOf(answer.match)]);
+  },
+});
+
+function summaryOf({
+  verdict,
+  reason,
+  from,
+  origin,
+  match,
+  differences,
+}: ExplainResponse): Section {
+  return {
+    rows: [
+      [
+        'Verdict',
+        { text: `${verdict}: ${reason}`, style: verdict === 'forward' ? 'green' : 'red' },
+      ],
+      ['Client', `${from}, ${CLIENTS[origin] ?? origin}`],
+      ...(match ? matchRows(match) : []),
+      ...(differences.length > 0
+        ? labelled('Maps differ', differences, 'red')
+        : [['Maps', 'agree']]),
+    ],
+  };
+}
+
+function matchRows(match: Match): Cell[][] {
+  const { service, portName, frontend } = match;
+  return [
+    ['Service', portName ? `${service}, port ${portName}` : service],
+    ['Frontend', frontend && `${frontend.kind} ${formatFrontend(frontend)}`],
+    ['Endpoints', `the ${match.policy} set: ${match.policyReason}`],
+    ['Source', `${match.masquerade ? 'rewritten' : 'kept'}: ${match.masqueradeReason}`],
+    ...warningRows(match.warnings),
+  ];
+}
+
+function endpointsOf(match: Match | undefined): Section {
+  return {
+    headings: ['ENDPOINT', 'NODE', 'SOURCE', 'STANDING'],
+    rows: (match?.endpoints ?? []).map(({ address, port, node, standing, masquerade }) => [
+      joinHostPort(address, port),
+      node,
+      standing?.included ? (masquerade ? 'rewritten' : 'kept') : undefined,
+      standingCell(standing),
+    ]),
+  };
+}

@@ -1,0 +1,71 @@
+import { withAgent } from '../../api/client.ts';
+import { type Port, type Service, ServiceSchema } from '../../api/gen/holdfast/v1/status_pb.ts';
+import { joinHostPort } from '../../net/address.ts';
+import { defineCommand, JSON_FLAG } from '../command.ts';
+import { type Cell, printJson } from '../output.ts';
+import {
+  formatFrontend,
+  jsonOf,
+  printSections,
+  type Section,
+  standingCell,
+  warningRows,
+} from '../report.ts';
+
+export default defineCommand({
+  flags: JSON_FLAG,
+  args: [{ name: 'NAMESPACE/NAME' }],
+  details: `Shows whether each endpoint is in the set that the policy Cluster uses, and why. If a traffic
+policy is Local, it shows that set too.
+
+Examples:
+  holdfast service show kube-system/kube-dns
+  holdfast service show kubernetes`,
+
+  async run({ flags, args: [name] }) {
+    const { service } = await withAgent(flags['api-socket'], (agent) => agent.getService({ name }));
+    if (!service) return;
+    if (flags.json) await printJson(jsonOf(ServiceSchema, service));
+    else await printSections([summaryOf(service), ...service.ports.flatMap(sectionsOf)]);
+  },
+});
+
+function summaryOf(service: Service): Section {
+  const { internalTrafficPolicy, externalTrafficPolicy, affinitySeconds } = service;
+  return {
+    rows: [
+      ['Service', { text: service.name, style: 'bold' }],
+      ['Policies', `internal ${internalTrafficPolicy}, external ${externalTrafficPolicy}`],
+      ['Affinity', affinitySeconds > 0 ? `ClientIP, ${affinitySeconds} s` : 'none'],
+      ...warningRows(service.warnings),
+    ],
+  };
+}
+
+function sectionsOf(port: Port): Section[] {
+  const title = [port.name, port.protocol, port.family].filter(Boolean).join(' ');
+  const rows: Cell[][] = [['Port', { text: `${title} (id ${port.id})`, style: 'bold' }]];
+  for (const frontend of port.frontends) {
+    const text = formatFrontend(frontend);
+    rows.push([
+      frontend.kind,
+      frontend.lostTo ? { text: `${text}, lost to ${frontend.lostTo}`, style: 'yellow' } : text,
+    ]);
+  }
+  if (port.sourceRanges.length > 0) rows.push(['Source ranges', port.sourceRanges.join(' ')]);
+  if (port.endpoints.length === 0) rows.push(['Endpoints', { text: 'none', style: 'red' }]);
+
+  const columns = port.endpoints.some(({ local }) => local) ? 4 : 3;
+  const endpoints = port.endpoints.map((endpoint) =>
+    [
+      joinHostPort(endpoint.address, endpoint.port),
+      endpoint.node,
+      standingCell(endpoint.cluster),
+      standingCell(endpoint.local),
+    ].slice(0, columns),
+  );
+  return [
+    { rows },
+    { headings: ['ENDPOINT', 'NODE', 'CLUSTER', 'LOCAL'].slice(0, columns), rows: endpoints },
+  ];
+}
