@@ -1,5 +1,6 @@
 import type { Address } from '../net/address.ts';
 import type { Cidr } from '../net/cidr.ts';
+import type { Algorithm } from '../source/objects.ts';
 
 export interface ListenAddress {
   readonly address: Address;
@@ -60,6 +61,9 @@ export interface AgentConfig {
   readonly localhostNodePorts: boolean;
   readonly masqueradeAll: boolean;
   readonly preferSameNode: boolean;
+  /** These two are for Services whose annotations do not say. */
+  readonly algorithm: Algorithm;
+  readonly skipDeadBackends: boolean;
   readonly syncPeriodMs: number;
   readonly flowTimeouts: FlowTimeouts;
   readonly kernelTuning: KernelTuning;

@@ -1,3 +1,4 @@
+import { ALGORITHMS } from '../source/objects.ts';
 import type { Flag, Flags } from './flags.ts';
 import { SETTINGS } from './kube-proxy-settings.ts';
 import { serverUrl } from './kube-proxy-values.ts';
@@ -43,6 +44,15 @@ const OWN_FLAGS = {
     type: oneOf('auto', 'off'),
     default: 'auto',
     help: "Remove kube-proxy's rules once it has gone and Holdfast is serving",
+  },
+  algorithm: {
+    type: { ...oneOf(...ALGORITHMS), placeholder: 'NAME' },
+    help: `How a backend is picked, unless a Service says: ${ALGORITHMS.join(', ')} (default random; in ipvs mode, --ipvs-scheduler)`,
+  },
+  'skip-dead-backends': {
+    type: boolean,
+    default: false,
+    help: 'Pass over backends that have stopped answering, unless a Service says otherwise',
   },
   'max-flows': {
     type: integer(64, 2 ** 26),

@@ -4,6 +4,7 @@ import { HoldfastError } from '../errors.ts';
 import { familyOf } from '../net/address.ts';
 import type { AgentConfig, FlowTimeouts, KernelTuning, LocalDetector } from './agent-config.ts';
 import { AGENT_FLAGS } from './agent-flags.ts';
+import { algorithmOf } from './algorithm.ts';
 import type { ConfigFile } from './config-file.ts';
 import { type FlagValues, type GivenFlags, withDefaults } from './flags.ts';
 import { HEALTHZ_PORT, METRICS_PORT, SETTINGS, type Settings } from './kube-proxy-settings.ts';
@@ -70,6 +71,8 @@ export function toAgentConfig(
     localhostNodePorts: mode === 'iptables' && options['iptables-localhost-nodeports'],
     masqueradeAll: options['masquerade-all'],
     preferSameNode: gates.PreferSameTrafficDistribution ?? gates.AllBeta ?? true,
+    algorithm: algorithmOf(options).algorithm,
+    skipDeadBackends: options['skip-dead-backends'],
     syncPeriodMs: options[mode === 'ipvs' ? 'ipvs-sync-period' : 'iptables-sync-period'],
     flowTimeouts: flowTimeoutsOf(options),
     kernelTuning: kernelTuningOf(options),

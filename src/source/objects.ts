@@ -7,6 +7,17 @@ export type ObjectKey = string;
 
 export type TrafficPolicy = 'Cluster' | 'Local';
 
+export const ALGORITHMS = [
+  'random',
+  'round-robin',
+  'least-connection',
+  'source-hash',
+  'maglev',
+] as const;
+export type Algorithm = (typeof ALGORITHMS)[number];
+
+export const MAX_WEIGHT = 1000;
+
 export interface ServicePort {
   readonly name: string;
   readonly protocol: Protocol;
@@ -33,6 +44,11 @@ export interface Service {
   readonly affinitySeconds: number;
   /** 0 when there is none. */
   readonly healthCheckNodePort: number;
+  /** These two come from annotations. Without one, the node's setting applies. */
+  readonly algorithm?: Algorithm;
+  readonly skipDeadBackends?: boolean;
+  /** What is wrong with each annotation that was passed over. */
+  readonly badAnnotations?: readonly string[];
 }
 
 export interface Endpoint {
@@ -59,6 +75,9 @@ export interface EndpointSlice {
   readonly endpoints: readonly Endpoint[];
   /** The controller's last-change-trigger-time, in milliseconds since the epoch. */
   readonly triggeredAt: number | undefined;
+  /** Of each endpoint, from an annotation. Absent means 1, and 0 drains them. */
+  readonly weight?: number;
+  readonly badAnnotations?: readonly string[];
 }
 
 /** The Node that this agent runs on. */

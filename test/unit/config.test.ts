@@ -95,8 +95,8 @@ test('an empty flag turns a listener off, and an empty field means its default',
 test('settings with no meaning are listed, placeholders are not', () => {
   assert.deepEqual(resolve(['--profiling', '--vmodule=a=1']).ignored, ['--profiling', '--vmodule']);
   const fields =
-    'ipvs: {scheduler: lc, tcpTimeout: 0s}\nconfigSyncPeriod: 15m\nportRange: 1-2\nwinkernel: {sourceVip: ""}';
-  assert.deepEqual(resolve([], fields).ignored, ['ipvs.scheduler', 'portRange']);
+    'ipvs: {strictARP: true, tcpTimeout: 0s}\nconfigSyncPeriod: 15m\nportRange: 1-2\nwinkernel: {sourceVip: ""}';
+  assert.deepEqual(resolve([], fields).ignored, ['ipvs.strictARP', 'portRange']);
 });
 
 test('unknown and repeated keys only warn', () => {

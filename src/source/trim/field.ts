@@ -9,11 +9,13 @@ const MAX_SHOWN = 60;
 /** A field that does not hold what Kubernetes says it holds. */
 export class FieldError extends Error {
   readonly path: FieldPath;
+  readonly complaint: string;
 
   constructor(path: FieldPath, complaint: string) {
     const steps = path.map((step) => (typeof step === 'number' ? `[${step}]` : `.${step}`));
     super(`${steps.join('').replace(/^\./, '') || 'the document'} ${complaint}`);
     this.path = path;
+    this.complaint = complaint;
   }
 }
 
@@ -71,6 +73,13 @@ export class Field {
     });
     // A grown array has room for 17 elements or more; a copy has room for its own.
     return results.length > 0 ? results.slice() : NOTHING;
+  }
+
+  /** For annotations, which hold numbers and flags as strings. */
+  unquoted(): Field {
+    const { value } = this;
+    if (typeof value !== 'string' || !/^(true|false|0|[1-9]\d{0,8})$/.test(value)) return this;
+    return new Field(JSON.parse(value), this.#skipped, this.#parent, this.#step);
   }
 
   /** The empty string when absent. */

@@ -1,5 +1,6 @@
 import type { Address } from '../../net/address.ts';
 import type { Service, ServicePort, TrafficPolicy } from '../objects.ts';
+import { serviceAnnotations } from './annotations.ts';
 import { isExcluded, keyOf, MAX_PORT, PROTOCOLS } from './common.ts';
 import type { Field } from './field.ts';
 
@@ -33,6 +34,7 @@ export function trimService(raw: Field): Service | undefined {
     healthCheckNodePort: healthChecked
       ? spec.get('healthCheckNodePort').integer(0, MAX_PORT, 0)
       : 0,
+    ...serviceAnnotations(metadata),
   };
 }
 

@@ -1,5 +1,6 @@
 import { type Family, familyOf } from '../../net/address.ts';
 import type { Endpoint, EndpointSlice, SlicePort } from '../objects.ts';
+import { sliceAnnotations } from './annotations.ts';
 import { isExcluded, keyBeside, keyOf, MAX_PORT, PROTOCOLS } from './common.ts';
 import type { Field } from './field.ts';
 
@@ -20,6 +21,7 @@ export function trimSlice(raw: Field): EndpointSlice | undefined {
     ports: raw.get('ports').list(trimPort),
     endpoints: raw.get('endpoints').list((endpoint) => trimEndpoint(endpoint, family)),
     triggeredAt: metadata.get('annotations').get(TRIGGER_TIME).time(),
+    ...sliceAnnotations(metadata),
   };
 }
 

@@ -1,0 +1,41 @@
+// Holdfast's own annotations. No API server checks them, so a bad one is noted and never fatal.
+import { ALGORITHMS, type EndpointSlice, MAX_WEIGHT, type Service } from '../objects.ts';
+import { type Field, FieldError } from './field.ts';
+
+type Readers<T> = {
+  readonly [Name in keyof T]-?: readonly [annotation: string, read: (field: Field) => T[Name]];
+};
+type Annotated<T> = Partial<T> & { badAnnotations?: string[] };
+
+const OF_SERVICE: Readers<Pick<Service, 'algorithm' | 'skipDeadBackends'>> = {
+  algorithm: ['holdfast.io/algorithm', (field) => field.oneOf(ALGORITHMS)],
+  skipDeadBackends: ['holdfast.io/skip-dead-backends', (field) => field.unquoted().flag(false)],
+};
+
+const OF_SLICE: Readers<Pick<EndpointSlice, 'weight'>> = {
+  weight: ['holdfast.io/weight', (field) => field.unquoted().integer(0, MAX_WEIGHT)],
+};
+
+export const serviceAnnotations = annotationReader(OF_SERVICE);
+export const sliceAnnotations = annotationReader(OF_SLICE);
+
+/** Gives only the fields that are set, so that an object without annotations is no larger. */
+function annotationReader<T>(readers: Readers<T>): (metadata: Field) => Annotated<T> {
+  const names = Object.keys(readers) as (keyof T)[];
+  return (metadata) => {
+    const annotations = metadata.get('annotations');
+    const values: Partial<T> = {};
+    const badAnnotations: string[] = [];
+    for (const name of names) {
+      const [annotation, read] = readers[name];
+      const field = annotations.get(annotation);
+      try {
+        if (!field.absent) values[name] = read(field);
+      } catch (error) {
+        if (!(error instanceof FieldError)) throw error;
+        badAnnotations.push(`${annotation} ${error.complaint}`);
+      }
+    }
+    return badAnnotations.length > 0 ? { ...values, badAnnotations } : values;
+  };
+}
