@@ -27,14 +27,14 @@ INLINE enum reading copy_sealed(void *copy, const void *stored, __u32 size, seal
 }
 
 // Copies the value under `key` into `*copy`, and says whether the copy can be trusted.
-#define READ_SEALED(map, key, copy) \
-  ({ \
-    const void *stored_ = bpf_map_lookup_elem(map, key); \
-    stored_ ? copy_sealed(copy, stored_, sizeof(*(copy)), SEAL_OF_KEY(key)) : READ_ABSENT; \
+#define READ_SEALED(map, key, copy)                                                                \
+  ({                                                                                               \
+    const void *stored_ = bpf_map_lookup_elem(map, key);                                           \
+    stored_ ? copy_sealed(copy, stored_, sizeof(*(copy)), SEAL_OF_KEY(key)) : READ_ABSENT;         \
   })
 
-#define WRITE_SEALED(map, key, value) \
-  ({ \
-    (value)->seal = seal_words(SEAL_OF_KEY(key), value, sizeof(*(value)) - sizeof(seal)); \
-    bpf_map_update_elem(map, key, value, BPF_ANY); \
+#define WRITE_SEALED(map, key, value)                                                              \
+  ({                                                                                               \
+    (value)->seal = seal_words(SEAL_OF_KEY(key), value, sizeof(*(value)) - sizeof(seal));          \
+    bpf_map_update_elem(map, key, value, BPF_ANY);                                                 \
   })

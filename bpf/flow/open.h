@@ -157,8 +157,9 @@ SUBPROGRAM int install_flow(struct __sk_buff *skb, bool inner_is_ours) {
     delete_flow(&bench->owner);
   remove_links(&bench->owner, flow, false);
   // Another CPU may have made the same flow a moment ago, which is just as good.
-  return find_flow(&bench->owner) ? EXIT_ONWARD
-                                  : refuse_packet(bench, OUTCOME_DROP_FLOW_TABLE_FULL);
+  if (find_flow(&bench->owner))
+    return EXIT_ONWARD;
+  return refuse_packet(bench, OUTCOME_DROP_FLOW_TABLE_FULL);
 }
 
 // Removes the flow that a packet has outlived, leaving a copy in `removed`.
