@@ -91,9 +91,10 @@ function membersOf(type: BtfType, base = 0): { name: string; offset: number; typ
 
 function emitStruct(type: BtfType): string {
   const members = membersOf(type).filter(({ name }) => name !== 'pad');
-  const seal = members.find((member) => member.type.name === 'seal');
+  // Only a seal at the end is one of the key and the value. The flow table has its own kind.
+  const seal = members.slice(-1).find((member) => member.type.name === 'seal');
   const fields = members
-    .filter((member) => member !== seal)
+    .filter((member) => member.type.name !== 'seal')
     .map((member) => `\n${camel(member.name)}: [${member.offset}, ${codecOf(member.type)}],`);
   const codec = codecOf(type);
   return `export const ${codec} = c.struct(${type.size}, {${fields.join('')}}, ${seal?.offset ?? ''});

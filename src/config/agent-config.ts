@@ -84,6 +84,7 @@ export interface AgentConfig {
   readonly takeOver: boolean;
   /** IPVS virtual servers in these ranges are not kube-proxy's, and the take-over spares them. */
   readonly ipvsExcludeCidrs: readonly Cidr[];
+  readonly perServiceMetrics: boolean;
   /** `--max-flows`: how many connections the flow table holds. */
   readonly maxFlows: number;
   readonly maxTableEntries: number;

@@ -54,6 +54,11 @@ const OWN_FLAGS = {
     default: false,
     help: 'Pass over backends that have stopped answering, unless a Service says otherwise',
   },
+  'per-service-metrics': {
+    type: boolean,
+    default: false,
+    help: 'Export connections, packets and bytes for each Service port',
+  },
   'max-flows': {
     type: integer(64, 2 ** 26),
     default: 262144,

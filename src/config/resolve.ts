@@ -89,6 +89,7 @@ export function toAgentConfig(
     xdp: xdpOf(options),
     takeOver: options['take-over'] === 'auto',
     ipvsExcludeCidrs: options['ipvs-exclude-cidrs'],
+    perServiceMetrics: options['per-service-metrics'],
     maxFlows: options['max-flows'],
     maxTableEntries: options['max-table-entries'],
   };

@@ -1,7 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Registry } from 'prom-client';
 import type { AgentConfig } from '../../config/agent-config.ts';
-import { HoldfastError } from '../../errors.ts';
 import { Findings } from '../devices/findings.ts';
 import { Follower } from '../devices/follower.ts';
 import type { Hook, HookOptions } from '../devices/hooks.ts';
@@ -20,7 +19,6 @@ import { Reporter } from './reporter.ts';
 import { SERVICE_TABLES, type TableSizes } from './succession.ts';
 import { Turns } from './turns.ts';
 
-export const MAX_TABLE_ENTRIES = 1 << 22;
 const HEARTBEAT_MS = 200;
 const MAX_VERIFY_PERIOD_MS = 5000;
 
@@ -106,13 +104,9 @@ export class Datapath {
     const sizes: TableSizes = {};
     for (const name of SERVICE_TABLES) {
       const entries = needed[name] ?? 0;
-      if (entries > MAX_TABLE_ENTRIES) {
-        const problem = `${name} would need ${entries} entries, and holds ${MAX_TABLE_ENTRIES} at most`;
-        throw new HoldfastError('kernel', `the table ${problem}`);
-      }
       if (entries <= this.tables[name].capacity) continue;
       // Growing means loading the programs again, so leave room.
-      sizes[name] = Math.min(2 ** Math.ceil(Math.log2(entries * 1.5)), MAX_TABLE_ENTRIES);
+      sizes[name] = 2 ** Math.ceil(Math.log2(entries * 1.5));
     }
     if (Object.keys(sizes).length > 0) await this.#turns.take(() => this.#installation.grow(sizes));
   }

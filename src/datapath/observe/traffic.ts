@@ -1,0 +1,65 @@
+import { isProbe } from '../../model/probe-ports.ts';
+import { joinHostPort } from '../../net/address.ts';
+import { connectionCodec, flowCodec, FlowState, type MemberKey } from '../maps/layout.gen.ts';
+import type { Tables } from '../maps/table.ts';
+import { fieldOf, storedFlows } from './flows.ts';
+
+/** How `uncounted` is split: see bpf/layout.h. */
+const BYTE_COUNT_BITS = 38n;
+
+/** What one backend of one Service port has carried. */
+export interface Usage {
+  readonly id: bigint;
+  /** Its address and port. */
+  readonly backend: string;
+  /** Flows in the table that are not closed. */
+  open: number;
+  connections: number;
+  packets: number;
+  bytes: number;
+}
+
+/** By a key that is the same from one reading to the next. */
+export type Usages = Map<string, Usage>;
+
+/** The datapath's totals. They never fall, but they lag by up to ten seconds, and lack `open`. */
+export async function readTotals({ traffic }: Tables): Promise<Usages> {
+  const usages: Usages = new Map();
+  for (const { key, value } of await traffic.dump()) {
+    if (isProbe(key.id)) continue;
+    const usage = usageOf(usages, key);
+    usage.connections = Number(value.connections);
+    usage.packets = Number(value.packets);
+    usage.bytes = Number(value.bytes);
+  }
+  return usages;
+}
+
+/** Adds what flows have not yet handed in, which takes a walk through the flow table. */
+export async function readLiveUsage(tables: Tables): Promise<Usages> {
+  // In this order, what is handed in meanwhile is missed for one reading and never counted twice.
+  const usages = await readTotals(tables);
+  const { id, backend, uncounted, counted } = connectionCodec.fields;
+  for await (const batch of storedFlows(tables)) {
+    for (const { value } of batch) {
+      const connection = value.subarray(flowCodec.fields.connection[0]);
+      const port = fieldOf(connection, id);
+      if (port === 0n || isProbe(port)) continue;
+      const usage = usageOf(usages, { id: port, ...fieldOf(connection, backend) });
+      const carried = fieldOf(connection, uncounted);
+      if (fieldOf(value, flowCodec.fields.state) !== FlowState.CLOSED) usage.open++;
+      if (!fieldOf(connection, counted)) usage.connections++;
+      usage.packets += Number(carried >> BYTE_COUNT_BITS);
+      usage.bytes += Number(BigInt.asUintN(Number(BYTE_COUNT_BITS), carried));
+    }
+  }
+  return usages;
+}
+
+function usageOf(usages: Usages, { id, address, port }: MemberKey): Usage {
+  const backend = joinHostPort(address, port);
+  const key = `${id} ${backend}`;
+  const usage = usages.get(key) ?? { id, backend, open: 0, connections: 0, packets: 0, bytes: 0 };
+  usages.set(key, usage);
+  return usage;
+}
