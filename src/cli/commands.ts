@@ -28,6 +28,46 @@ export const COMMANDS: readonly CommandEntry[] = [
     load: () => import('./commands/service-show.ts'),
   },
   {
+    name: 'flow list',
+    summary: 'List the connections in the flow table',
+    load: () => import('./commands/flow-list.ts'),
+  },
+  {
+    name: 'trace',
+    summary: "Print the datapath's decisions and drops as they happen",
+    load: () => import('./commands/trace.ts'),
+  },
+  {
+    name: 'top',
+    summary: 'Show live traffic for each Service and backend',
+    load: () => import('./commands/top.ts'),
+  },
+  {
+    name: 'map list',
+    summary: 'List the pinned maps',
+    load: () => import('./commands/map-list.ts'),
+  },
+  {
+    name: 'map dump',
+    summary: "Print a map's entries, decoded",
+    load: () => import('./commands/map-dump.ts'),
+  },
+  {
+    name: 'map lookup',
+    summary: 'Print the entries of a map that match a key',
+    load: () => import('./commands/map-lookup.ts'),
+  },
+  {
+    name: 'prog list',
+    summary: 'List the pinned programs',
+    load: () => import('./commands/prog-list.ts'),
+  },
+  {
+    name: 'link list',
+    summary: 'List where programs are attached',
+    load: () => import('./commands/link-list.ts'),
+  },
+  {
     name: 'cleanup kube-proxy',
     summary: 'Remove what kube-proxy has left on this node',
     load: () => import('./commands/cleanup-kube-proxy.ts'),

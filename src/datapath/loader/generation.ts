@@ -43,13 +43,9 @@ export function readManifest(folder: PinFolder, knownLayout: number): Manifest |
   );
 }
 
-export function isInThisNetns({ netns }: Manifest): boolean {
-  return netns === String(addon.netnsCookie());
-}
-
-/** An ifindex means another device in another namespace, so nothing may be changed from there. */
+/** An ifindex means another device in another namespace, so links make no sense from there. */
 export function requireThisNetns(folder: PinFolder, manifest: Manifest): void {
-  if (isInThisNetns(manifest)) return;
+  if (manifest.netns === String(addon.netnsCookie())) return;
   throw new HoldfastError(
     'conflict',
     `the pins in ${folder.path} belong to another network namespace. ` +

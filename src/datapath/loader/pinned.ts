@@ -1,7 +1,9 @@
 // The pins as a command sees them: with no lock, and whether or not an agent is running.
 import { join } from 'node:path';
 import { hasErrno, HoldfastError } from '../../errors.ts';
+import type { ProgramInfo } from '../kernel/addon.ts';
 import { BpfMap } from '../kernel/map.ts';
+import { Program } from '../kernel/program.ts';
 import { LAYOUT_VERSION } from '../maps/layout.gen.ts';
 import { type Tables, tablesOf } from '../maps/table.ts';
 import { type Manifest, readManifest } from './generation.ts';
@@ -33,6 +35,12 @@ export class PinnedDatapath {
     const map = this.#maps.get(name) ?? this.read(() => BpfMap.open(path));
     this.#maps.set(name, map);
     return map;
+  }
+
+  programInfo(name: string): ProgramInfo {
+    const program = this.read(() => Program.open(join(this.folder.current, 'programs', name)));
+    program.close();
+    return program.info;
   }
 
   /** Explains the errors that reading pins can meet. */

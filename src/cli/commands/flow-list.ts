@@ -1,0 +1,29 @@
+import { PinnedDatapath } from '../../datapath/loader/pinned.ts';
+import { type FlowRow, readFlows } from '../../datapath/observe/flows.ts';
+import { defineCommand, JSON_FLAG } from '../command.ts';
+import { type Columns, printRows } from '../output.ts';
+import { CONVERSATION_COLUMNS, formatEndpoint, TRAFFIC_FILTERS } from '../traffic.ts';
+
+const COLUMNS: Columns<FlowRow> = {
+  ...CONVERSATION_COLUMNS,
+  'SEEN-AS': (row) => formatEndpoint(row.seenAs),
+  STATE: (row) => row.state,
+  IDLE: (row) => `${row.idleSeconds}s`,
+  FLAGS: (row) => row.flags.join(','),
+};
+
+export default defineCommand({
+  flags: { ...TRAFFIC_FILTERS, ...JSON_FLAG },
+  details: `Reads the pins, so it works while the agent is down. SEEN-AS is the source that the backend sees, if
+Holdfast rewrote it. A connection that was translated in its socket, as most of the node's own TCP
+is, has no flow: "holdfast trace" shows those.
+
+Examples:
+  holdfast flow list --service kube-system/kube-dns
+  holdfast flow list --address 10.244.1.7 --proto tcp`,
+
+  async run({ flags }) {
+    const { tables } = new PinnedDatapath(flags['bpf-root']);
+    await printRows(readFlows(tables, { ...flags, protocol: flags.proto }), COLUMNS, flags);
+  },
+});

@@ -1,0 +1,64 @@
+import { boolean, integer } from '../../config/values.ts';
+import { readTrace, type TraceBatch, type TraceRow } from '../../datapath/observe/trace.ts';
+import { defineCommand, JSON_FLAG } from '../command.ts';
+import { alignRows, type Columns, print, toJson } from '../output.ts';
+import { CONVERSATION_COLUMNS, TRAFFIC_FILTERS } from '../traffic.ts';
+
+const COLUMNS: Columns<TraceRow> = {
+  TIME: ({ time }) => time.toISOString().slice(11, -1),
+  OUTCOME: ({ outcome }) =>
+    outcome.startsWith('drop-') ? { text: outcome, style: 'red' } : outcome,
+  ...CONVERSATION_COLUMNS,
+};
+/** Lines are printed as they come, so the columns start wide enough for most. */
+const WIDTHS = [12, 23, 24, 5, 21, 21];
+
+export default defineCommand({
+  flags: {
+    ...TRAFFIC_FILTERS,
+    drops: { type: boolean, help: 'Only drops and rejections' },
+    count: { type: integer(1), short: 'c', help: 'Stop after this many events' },
+    ...JSON_FLAG,
+  },
+  details: `Prints the datapath's decisions and drops as they happen, with times in UTC; packets of a known flow
+make no event. Works while the agent is down. One trace runs on a node at a time, and tracing turns
+itself off two seconds after its reader has died. With --json, each line is one object.
+
+Examples:
+  holdfast trace --drops
+  holdfast trace --service default/web --address 10.244.1.7`,
+
+  async run({ flags }) {
+    const ending = new AbortController();
+    for (const name of ['SIGINT', 'SIGTERM']) process.once(name, () => ending.abort());
+    const filter = { ...flags, protocol: flags.proto, onlyDrops: flags.drops };
+    const show = flags.json ? showJson : tablePrinter();
+
+    let left = flags.count ?? Infinity;
+    for await (const batch of readTrace(flags['bpf-root'], filter, ending.signal)) {
+      await show({ ...batch, events: batch.events.slice(0, left) });
+      left -= batch.events.length;
+      if (left <= 0) break;
+    }
+  },
+});
+
+async function showJson({ events, lost, pausedSeconds }: TraceBatch): Promise<void> {
+  const lines = [...events, ...(lost > 0 || pausedSeconds > 0 ? [{ lost, pausedSeconds }] : [])];
+  if (lines.length > 0) await print(lines.map(toJson).join('\n'));
+  else process.stderr.write('Tracing.\n');
+}
+
+function tablePrinter(): (batch: TraceBatch) => Promise<void> {
+  const widths = [...WIDTHS];
+  const heading = [Object.keys(COLUMNS).map((text) => ({ text, style: 'bold' as const }))];
+  return async ({ events, lost, pausedSeconds }) => {
+    const rows = events.map((event) => Object.values(COLUMNS).map((cell) => cell(event)));
+    const lines = [...heading.splice(0), ...rows];
+    if (lines.length > 0) await print(alignRows(lines, widths));
+    if (lost > 0) await print(`(${lost} events were lost: they came faster than they were read)`);
+    if (pausedSeconds > 0) {
+      await print(`(tracing was off for ${pausedSeconds.toFixed(1)}s: the output was not read)`);
+    }
+  };
+}

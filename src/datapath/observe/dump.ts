@@ -1,0 +1,86 @@
+// Any pinned map's entries, decoded for people.
+import { HoldfastError } from '../../errors.ts';
+import type { PinnedDatapath } from '../loader/pinned.ts';
+import { type Codec, type MapLayout, oneOf, u32 } from '../maps/codec.ts';
+import { unpackEntries } from '../maps/entries.ts';
+import { type Flow, flowCodec, MAPS, Outcome, Role } from '../maps/layout.gen.ts';
+import { countOf } from './counters.ts';
+import { Names } from './names.ts';
+
+/** A queue or a ring can only be read by emptying it, and socket storage only through a socket. */
+const LISTABLE_TYPES = /^(lru_)?(percpu_)?(hash|array)$|^lpm_trie$/;
+
+export interface DumpRow {
+  readonly key: unknown;
+  readonly value: unknown;
+  /** The Service port that the entry's id stands for. */
+  readonly service?: string;
+  readonly port?: string;
+  /** The value does not match its seal, so the datapath ignores it. */
+  readonly damaged?: true;
+}
+
+export function isListable(type: string): boolean {
+  return LISTABLE_TYPES.test(type);
+}
+
+/** Fails at once if the map cannot be listed, and then takes constant memory. */
+export function dumpMap(pinned: PinnedDatapath, name: string): AsyncIterable<DumpRow> {
+  const { maps } = pinned.manifest;
+  if (!maps.includes(name)) {
+    throw new HoldfastError('not-found', `there is no map "${name}". Try: ${maps.join(', ')}.`);
+  }
+  const { type } = pinned.map(name).info;
+  if (!isListable(type)) {
+    throw new HoldfastError('usage', `${name} is a ${type} map, whose entries cannot be listed.`);
+  }
+  return rowsOf(pinned, name);
+}
+
+async function* rowsOf(pinned: PinnedDatapath, name: string): AsyncGenerator<DumpRow> {
+  const map = pinned.map(name);
+  const layout = layoutOf(pinned, name);
+  const names = new Names(pinned.tables);
+  for await (const batch of map.batches()) {
+    for (const { key, value, intact } of unpackEntries(layout, batch)) {
+      const id = idIn(key) ?? idIn(value);
+      yield {
+        key: layout.key.describe(key),
+        value:
+          name === 'counters'
+            ? { count: countOf(pinned.tables, key as number) }
+            : layout.value.describe(value),
+        ...(id !== undefined && names.of(id)),
+        ...(!intact && { damaged: true }),
+      };
+    }
+  }
+}
+
+function layoutOf(pinned: PinnedDatapath, name: string): MapLayout<unknown, unknown> {
+  if (name === 'counters') return { ...MAPS.counters, key: oneOf(u32, Outcome) };
+  if (name === 'flows') return { ...MAPS.flows, value: { ...flowCodec, read: readFlow } };
+  const { keySize, valueStride } = pinned.map(name).info;
+  const known: Partial<Record<string, MapLayout<unknown, unknown>>> = MAPS;
+  return known[name] ?? { key: hexadecimal(keySize), value: hexadecimal(valueStride) };
+}
+
+/** Keeps the member of the union that the role selects. */
+function readFlow(bytes: Buffer, offset: number): Partial<Flow> {
+  const { connection, owner, ...common } = flowCodec.read(bytes, offset);
+  return common.role === Role.OWNER ? { ...common, connection } : { ...common, owner };
+}
+
+function hexadecimal(size: number): Codec<string> {
+  return {
+    size,
+    read: (bytes, at) => bytes.toString('hex', at, at + size),
+    write: (value, bytes, at) => bytes.write(value, at, 'hex'),
+    describe: (value) => value,
+  };
+}
+
+function idIn(part: unknown): bigint | undefined {
+  const { id, connection } = part as { id?: bigint; connection?: { id: bigint } };
+  return id ?? connection?.id;
+}
