@@ -1,45 +1,69 @@
-import { Pod } from '../node.ts';
-import { describe, type Observations, type Sighting } from './observe.ts';
+import { ALLOWED_DIFFERENCES } from './allowed.ts';
+import { describe, type Observations, observe, type Sighting } from './observe.ts';
 import type { Case, Scene } from './scene.ts';
 
-interface Difference extends Case {
-  readonly scene: Scene;
-  readonly kubeProxy: Sighting;
-  readonly holdfast: Sighting;
+/** Long enough for a second SYN: the ICMP error for the first may come too soon to be noticed. */
+const BRIEF_MS = 1400;
+const PATIENT_MS = 20_000;
+
+export interface Proxies {
+  useKubeProxy(): Promise<void>;
+  useHoldfast(): Promise<void>;
 }
 
-/** The only ways in which Holdfast may differ from kube-proxy. */
-const ALLOWED: Readonly<Record<string, (difference: Difference) => boolean>> = {
-  'it keeps the client’s address where kube-proxy masquerades': (difference) => {
-    const { scene, from, kubeProxy, holdfast } = difference;
-    const masqueraded = scene.lab.nodes.some(({ name }) => name === kubeProxy.source);
-    // The CNI may still masquerade a pod as its own node.
-    const own = [from.name, ...(from instanceof Pod ? [from.node.name] : [])];
-    return (
-      masqueraded && holdfast.backend === kubeProxy.backend && own.includes(holdfast.source ?? '')
-    );
-  },
-};
-
-/** One line for each case in which the proxies differ in a way that is not allowed. */
-export function differences(
+/**
+ * Runs the cases through both proxies, and returns a line for each that differs in a way that is
+ * not allowed. Holdfast gets one try at each. kube-proxy gets another, patient one if its silence
+ * is in dispute: the machine may have been busy, or netfilter may have lost a race for a port.
+ */
+export async function compareProxies(
   scene: Scene,
   cases: readonly Case[],
-  reference: Observations,
-  candidate: Observations,
-): string[] {
-  return cases.flatMap((each) => {
-    const [expected = [], actual = []] = [reference.get(each.name), candidate.get(each.name)];
-    const agree = (kubeProxy: Sighting, holdfast: Sighting): boolean =>
-      describe(kubeProxy) === describe(holdfast) ||
-      Object.values(ALLOWED).some((allows) => allows({ ...each, scene, kubeProxy, holdfast }));
-    const same =
-      expected.every((kubeProxy) => actual.some((holdfast) => agree(kubeProxy, holdfast))) &&
-      actual.every((holdfast) => expected.some((kubeProxy) => agree(kubeProxy, holdfast)));
-    return same ? [] : [`${each.name}: kube-proxy ${list(expected)}; Holdfast ${list(actual)}`];
-  });
+  proxies: Proxies,
+): Promise<string[]> {
+  await proxies.useKubeProxy();
+  let reference = await observe(scene, cases, () => BRIEF_MS);
+  const met = (verdict: string) => (each: Case) =>
+    reference.get(each.name)?.some((sighting) => sighting.verdict === verdict);
+  if (cases.filter(met('answered')).length < cases.length / 5) {
+    throw new Error('kube-proxy hardly answers here, so matching it would prove nothing');
+  }
+
+  await proxies.useHoldfast();
+  const candidate = await observe(scene, cases, (each) =>
+    met('dropped')(each) ? BRIEF_MS : PATIENT_MS,
+  );
+  const differs = (each: Case): boolean => !agree(scene, each, reference, candidate);
+
+  const disputed = cases.filter(differs).filter(met('dropped'));
+  if (disputed.length > 0) {
+    await proxies.useKubeProxy();
+    reference = new Map([...reference, ...(await observe(scene, disputed, () => PATIENT_MS))]);
+  }
+  return cases
+    .filter(differs)
+    .map(
+      ({ name }) =>
+        `${name}: kube-proxy ${list(reference.get(name))}; Holdfast ${list(candidate.get(name))}`,
+    );
 }
 
-function list(sightings: readonly Sighting[]): string {
+function agree(
+  scene: Scene,
+  each: Case,
+  reference: Observations,
+  candidate: Observations,
+): boolean {
+  const [expected = [], actual = []] = [reference.get(each.name), candidate.get(each.name)];
+  const match = (kubeProxy: Sighting, holdfast: Sighting): boolean =>
+    describe(kubeProxy) === describe(holdfast) ||
+    ALLOWED_DIFFERENCES.some((allows) => allows({ ...each, scene, kubeProxy, holdfast }));
+  return (
+    expected.every((kubeProxy) => actual.some((holdfast) => match(kubeProxy, holdfast))) &&
+    actual.every((holdfast) => expected.some((kubeProxy) => match(kubeProxy, holdfast)))
+  );
+}
+
+function list(sightings: readonly Sighting[] = []): string {
   return sightings.map(describe).sort().join(', ');
 }

@@ -1,0 +1,110 @@
+// Every kind of frontend carries traffic, on each of the datapath's paths.
+import assert from 'node:assert/strict';
+import { after, before, describe, test } from 'node:test';
+import { ControlPlane, FAMILIES, Lab, TRANSPORTS } from '../lab/index.ts';
+
+const source = await ControlPlane.start();
+
+// XDP leaves a packet to tc while its checksum is unfinished, as on a veth that offloads it.
+const PATHS = [
+  { name: 'by default', flags: [] },
+  { name: 'with checksums verified in software', flags: [], offloads: false },
+  { name: 'without the short cut', flags: ['--short-cut=off'], shortCut: false },
+  { name: 'with native XDP', flags: ['--xdp=native'], xdp: 'xdp', offloads: false },
+  { name: 'with generic XDP', flags: ['--xdp=generic'], xdp: 'xdpgeneric', offloads: false },
+  { name: 'with XDP and unfinished checksums', flags: ['--xdp=generic'], xdp: 'xdpgeneric' },
+];
+
+const FLAVOURS = TRANSPORTS.flatMap((protocol) => FAMILIES.map((family) => [protocol, family]));
+/** Many segments for TCP, and a datagram that needs no fragments. */
+const LARGE = { TCP: 300_000, UDP: 1200 };
+
+for (const { name, flags, shortCut = true, offloads, xdp } of PATHS) {
+  describe(name, () => {
+    let lab, node, clients, services;
+
+    before(async () => {
+      lab = await Lab.start({ source, flags, offloads });
+      node = lab.nodes[0];
+      const [pod, outsider, ...backends] = await Promise.all([
+        lab.addPod('pod', node),
+        lab.addOutsider('outsider', node),
+        lab.addPod('local', node),
+        lab.addPod('remote', lab.nodes[1]),
+      ]);
+      clients = [pod, node, outsider];
+      services = await Promise.all(
+        backends.map((host) => lab.expose(host.name, { backends: [host] })),
+      );
+    });
+    after(() => lab.stop());
+
+    const frontends = {
+      ClusterIP: (service, flavour) => service.clusterIP(...flavour),
+      NodePort: (service, flavour) => service.nodePort(node, ...flavour),
+      'load balancer address': (service, flavour) => service.loadBalancer(...flavour),
+      'external IP': (service, flavour) => service.externalIP(...flavour),
+    };
+
+    for (const [kind, targetOf] of Object.entries(frontends)) {
+      test(`a pod, the node and an outsider reach near and far backends by ${kind}`, async () => {
+        const converse = async (client, service, flavour) => {
+          const single = await client.probe(targetOf(service, flavour), { unconnected: true });
+          const connection = await client.connect(targetOf(service, flavour));
+          const large = await connection.request({ bytes: LARGE[flavour[0]] });
+          await connection.close();
+          for (const outcome of [single, connection.first, large]) {
+            const what = `${client.name} to ${service.name}, ${flavour}: ${JSON.stringify(outcome)}`;
+            assert.equal(outcome.backend, service.name, what);
+          }
+        };
+        await Promise.all(
+          clients.flatMap((client) =>
+            services.flatMap((service) =>
+              FLAVOURS.map((flavour) => converse(client, service, flavour)),
+            ),
+          ),
+        );
+      });
+    }
+
+    test(`a flow from outside to another node ${shortCut ? 'leaves' : 'stays on'} the stack`, async () => {
+      const [outsider, remote] = [clients[2], services[1]];
+      const requests = 50;
+      for (const flavour of FLAVOURS) {
+        const forwarded = await countForwarded(node);
+        const connection = await outsider.connect(remote.nodePort(node, ...flavour));
+        for (let count = 0; count < requests; count++) {
+          assert.equal((await connection.request()).backend, 'remote');
+        }
+        const seen = await forwarded();
+        await connection.close();
+        const [least, most] = shortCut ? [1, 10] : [2 * requests, Infinity];
+        assert.ok(seen >= least && seen <= most, `netfilter saw ${seen} packets of ${flavour}`);
+      }
+    });
+
+    test(`the uplink has ${xdp ? 'an' : 'no'} XDP program`, async () => {
+      assert.equal(/ (xdp\w*) /.exec(await node.ip('link show eth0'))?.[1], xdp);
+      const statistics = await node.run(['ethtool', '--statistics', 'eth0']);
+      assert.equal(/rx_queue_\d+_xdp_(tx|redirect): [1-9]/.test(statistics), xdp === 'xdp');
+    });
+
+    test('the only netfilter rules are the network’s own', async () => {
+      assert.equal(await node.run(['nft', 'list', 'tables']), 'table inet cni\n');
+      assert.equal(await node.run(['iptables-legacy-save']), '');
+    });
+  });
+}
+
+/** Starts counting what crosses the node's forward hook. The function returned ends the count. */
+async function countForwarded(node) {
+  await node.nft(
+    'add table inet count; add chain inet count forward { type filter hook forward priority 0; counter; }',
+  );
+  return async () => {
+    const listing = await node.run(['nft', 'list', 'table', 'inet', 'count']);
+    await node.nft('delete table inet count');
+    return Number(/packets (\d+)/.exec(listing)[1]);
+  };
+}

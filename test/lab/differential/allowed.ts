@@ -1,0 +1,62 @@
+import { Pod } from '../node.ts';
+import type { Sighting } from './observe.ts';
+import type { Case, Scene } from './scene.ts';
+
+export interface Difference extends Case {
+  readonly scene: Scene;
+  readonly kubeProxy: Sighting;
+  readonly holdfast: Sighting;
+}
+
+/** The only ways in which Holdfast may differ from kube-proxy. */
+export const ALLOWED_DIFFERENCES = [
+  keepsClientAddress,
+  refusesNodeWithoutEndpoints,
+  leavesIPv6LoopbackAlone,
+  answersWithinBridge,
+];
+
+/** Holdfast need not masquerade a flow whose replies return anyway. The CNI still may. */
+function keepsClientAddress({ scene, from, kubeProxy, holdfast }: Difference): boolean {
+  const masqueraded = scene.lab.nodes.some(({ name }) => name === kubeProxy.source);
+  const own = from instanceof Pod ? [from.name, from.node.name] : [from.name];
+  return (
+    masqueraded && holdfast.backend === kubeProxy.backend && own.includes(holdfast.source ?? '')
+  );
+}
+
+/** In iptables mode kube-proxy lets these packets out untranslated; in nftables mode it refuses. */
+function refusesNodeWithoutEndpoints({
+  origin,
+  frontend,
+  kubeProxy,
+  holdfast,
+}: Difference): boolean {
+  return (
+    origin === 'node' &&
+    (frontend === 'externalIP' || frontend === 'loadBalancer') &&
+    kubeProxy.verdict === 'unreachable' &&
+    holdfast.verdict === 'refused'
+  );
+}
+
+/** Neither proxy serves NodePorts on ::1, but kube-proxy's rule for an empty Local set drops there. */
+function leavesIPv6LoopbackAlone({ frontend, family, kubeProxy, holdfast }: Difference): boolean {
+  return (
+    frontend === 'localhost' &&
+    family === 'IPv6' &&
+    kubeProxy.verdict === 'dropped' &&
+    holdfast.verdict === 'refused'
+  );
+}
+
+/** Without br_netfilter, kube-proxy never sees the reply between two pods on one bridge. */
+function answersWithinBridge({ scene, origin, kubeProxy, holdfast }: Difference): boolean {
+  return (
+    scene.lab.network === 'bridge-no-netfilter' &&
+    origin === 'pod' &&
+    kubeProxy.verdict === 'dropped' &&
+    holdfast.backend === 'local' &&
+    holdfast.source === 'pod'
+  );
+}
