@@ -70,6 +70,7 @@ export interface AgentConfig {
 
   readonly healthzAddress: ListenAddress | undefined;
   readonly metricsAddress: ListenAddress | undefined;
+  readonly probeAddress: ListenAddress | undefined;
   readonly bindAddressHardFail: boolean;
   readonly logging: { readonly verbosity: number; readonly format: 'text' | 'json' };
 

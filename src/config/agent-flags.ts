@@ -1,7 +1,7 @@
 import { ALGORITHMS } from '../source/objects.ts';
 import type { Flag, Flags } from './flags.ts';
 import { SETTINGS } from './kube-proxy-settings.ts';
-import { serverUrl } from './kube-proxy-values.ts';
+import { listenAddress, serverUrl } from './kube-proxy-values.ts';
 import { boolean, duration, integer, listOf, oneOf, path, text, type ValueType } from './values.ts';
 
 const group = "kube-proxy's flags";
@@ -58,6 +58,10 @@ const OWN_FLAGS = {
     type: boolean,
     default: false,
     help: 'Export connections, packets and bytes for each Service port',
+  },
+  'probe-bind-address': {
+    type: listenAddress(10266),
+    help: 'Also serve /healthz, /livez and /readyz here, for probes that kube-proxy must not answer',
   },
   'max-flows': {
     type: integer(64, 2 ** 26),

@@ -78,6 +78,7 @@ export function toAgentConfig(
     kernelTuning: kernelTuningOf(options),
     healthzAddress: options['healthz-bind-address'] ?? undefined,
     metricsAddress: options['metrics-bind-address'] ?? undefined,
+    probeAddress: options['probe-bind-address'],
     bindAddressHardFail: options['bind-address-hard-fail'],
     logging: { verbosity: options.v, format: options['logging-format'] },
     bpfRoot: host.bpfRoot,

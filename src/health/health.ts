@@ -45,11 +45,10 @@ export class Health {
   async listen(): Promise<void> {
     const { config, registry, source } = this.#deps;
     source.report({ type: 'Normal', reason: 'Starting', note: `Holdfast ${VERSION}` });
-    await this.#serve(
-      config.healthzAddress,
-      this.#healthRoutes(),
-      'FailedToStartProxierHealthcheck',
-    );
+    const healthRoutes = this.#healthRoutes();
+    for (const where of [config.healthzAddress, config.probeAddress]) {
+      await this.#serve(where, healthRoutes, 'FailedToStartProxierHealthcheck');
+    }
     await this.#serve(
       config.metricsAddress,
       metricsRoutes(config, registry),
