@@ -3,6 +3,7 @@ import { Registry } from 'prom-client';
 import { serveApi } from '../api/server.ts';
 import type { AgentConfig } from '../config/agent-config.ts';
 import { Datapath } from '../datapath/loader/datapath.ts';
+import { registerDatapathMetrics } from '../datapath/observe/metrics.ts';
 import { log } from '../log.ts';
 import { startTakeOver } from '../migrate/take-over.ts';
 import { openSource } from '../source/open.ts';
@@ -37,6 +38,7 @@ async function start(config: AgentConfig, signal: AbortSignal): Promise<Agent> {
   // The source comes first, so that the lists download while the programs load.
   const source = await openSource(config, { store, log, registry });
   const datapath = await Datapath.open(config, registry);
+  registerDatapathMetrics(datapath, registry, config);
   const tables = new KernelTables(datapath);
   const mirror = await adopt(tables);
   const builtIn = await listenForProbes(mirror, signal);
