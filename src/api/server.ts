@@ -16,7 +16,7 @@ const OWNER_ONLY = 0o177;
 export async function serveApi(agent: Agent, path: string, signal: AbortSignal): Promise<void> {
   checkSocketPath(path);
   let grpc: Promise<Http2Server> | undefined;
-  const server = createServer({ pauseOnConnect: true }, (socket) => {
+  const server = createServer((socket) => {
     socket.on('error', () => socket.destroy());
     grpc ??= import('./grpc.ts').then(({ createGrpcServer }) => createGrpcServer(agent));
     grpc.then(
