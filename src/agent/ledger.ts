@@ -10,8 +10,10 @@ import {
   type ProxiedPort,
   proxiedPort,
   proxiedPortsOf,
+  schedulesOf,
   type Surroundings,
 } from '../model/proxied-port.ts';
+import { leavesSomeOut } from '../model/schedule.ts';
 import type { ObjectKey, Service } from '../source/objects.ts';
 import type { ClusterStore } from '../source/store.ts';
 
@@ -24,6 +26,8 @@ export class Draft {
   readonly changes = new Map<PortId, ProxiedPort | undefined>();
   /** Services that do not fit, each with the table that it would overflow. */
   readonly refused = new Map<ObjectKey, Table>();
+  /** Services with more endpoints than a schedule has room for. */
+  readonly crowded = new Set<ObjectKey>();
   readonly budget: Budget;
 
   constructor(budget: Budget) {
@@ -41,7 +45,7 @@ export interface LedgerOptions {
   readonly builtIn: readonly ProxiedPort[];
 }
 
-/** Knows which Service each port id and each frontend belongs to, and drafts changes from that. */
+/** Knows which Service each port, schedule and frontend belongs to, and drafts changes from that. */
 export class Ledger {
   readonly claims = new Claims();
   readonly #options: LedgerOptions;
@@ -103,15 +107,16 @@ export class Ledger {
     }
   }
 
-  /** Forgets the ports that a draft has removed, once all of it is in the kernel. */
+  /** Forgets the ports and schedules that a draft has removed, once all of it is in the kernel. */
   settle({ subjects, changes }: Draft): void {
+    const wanted = new Set([...changes.values()].flatMap((port) => (port ? idsOf(port) : [])));
     for (const key of subjects) {
       if (typeof key !== 'string') continue;
-      const kept = this.#portsOf.get(key)?.filter((id) => changes.get(id) !== undefined) ?? [];
+      const kept = this.#portsOf.get(key)?.filter((id) => wanted.has(id)) ?? [];
       if (kept.length > 0) this.#portsOf.set(key, kept.slice());
       else this.#portsOf.delete(key);
     }
-    for (const [id, wanted] of changes) if (!wanted) this.#ownerOf.delete(id);
+    for (const id of changes.keys()) if (!wanted.has(id)) this.#ownerOf.delete(id);
   }
 
   #addService(draft: Draft, key: ObjectKey): PortId[] {
@@ -120,10 +125,11 @@ export class Ledger {
     for (const id of old) draft.changes.set(id, undefined);
     for (const port of ports) {
       draft.changes.set(port.id, port);
-      this.#ownerOf.set(port.id, key);
+      for (const id of idsOf(port)) this.#ownerOf.set(id, key);
+      if (schedulesOf(port).some(leavesSomeOut)) draft.crowded.add(key);
     }
     // Owned from before the first write, so that a plan that fails half way leaks nothing.
-    const ids = [...new Set([...old, ...ports.map(({ id }) => id)])];
+    const ids = [...new Set([...old, ...ports.flatMap(idsOf)])];
     if (ids.length > 0) this.#portsOf.set(key, ids);
     return ids;
   }
@@ -149,4 +155,8 @@ export class Ledger {
         ),
     );
   }
+}
+
+function idsOf(port: ProxiedPort): PortId[] {
+  return [port.id, ...schedulesOf(port).map(({ id }) => id)];
 }

@@ -1,10 +1,13 @@
 import type { Table } from '../datapath/plan/entries.ts';
 import { log } from '../log.ts';
 import type { Conflict } from '../model/claims.ts';
-import type { ObjectKey } from '../source/objects.ts';
+import { MAX_SCHEDULED_BACKENDS } from '../model/schedule.ts';
+import type { EndpointSlice, ObjectKey, Service } from '../source/objects.ts';
 import type { Source } from '../source/source.ts';
 
 const MESSAGES = {
+  BadAnnotation: 'Using the default in place of a bad annotation',
+  EndpointsLeftOut: 'A Service has more endpoints than its schedule has room for',
   FrontendConflict: 'Another Service has a better claim to a frontend',
   ServiceDoesNotFit: 'A Service does not fit in the tables',
   ServiceNotProgrammed: 'A Service could not be written to the kernel',
@@ -36,6 +39,30 @@ export function doesNotFitNotice(table: Table, limit: number): Notice {
       `the ${table} table would pass its limit of ${limit} entries, so the Service keeps only ` +
       'the room it had. Raise --max-table-entries, or give it fewer ports or endpoints',
   };
+}
+
+export const LEFT_OUT_NOTICE: Notice = {
+  reason: 'EndpointsLeftOut',
+  note:
+    `weights and hashing reach only ${MAX_SCHEDULED_BACKENDS} endpoints of a port, and the rest ` +
+    'get no traffic. Use equal weights with random, round-robin or least-connection',
+};
+
+/** Slices may be many, so they share one. */
+export function annotationNotices(
+  service: Service | undefined,
+  slices: readonly EndpointSlice[],
+): Notice[] {
+  if (!service) return [];
+  const notes = [...(service.badAnnotations ?? [])];
+  const [first, ...others] = slices
+    .filter(({ badAnnotations }) => badAnnotations)
+    .sort((a, b) => (a.key < b.key ? -1 : 1));
+  if (first) {
+    const more = others.length > 0 ? ` (and in ${others.length} more)` : '';
+    notes.push(`in EndpointSlice ${first.key}${more}, ${String(first.badAnnotations)}`);
+  }
+  return notes.map((note) => ({ reason: 'BadAnnotation', note: `${note}; using the default` }));
 }
 
 /** The standing notices of each Service. Each is logged and sent as an Event once, when it appears. */

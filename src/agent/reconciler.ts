@@ -8,7 +8,14 @@ import { PROBE_SERVICE } from '../model/probe-ports.ts';
 import type { ObjectKey } from '../source/objects.ts';
 import type { Source } from '../source/source.ts';
 import { type Draft, Ledger, type LedgerOptions, type Subject } from './ledger.ts';
-import { conflictNotice, doesNotFitNotice, type Notice, Notices } from './notices.ts';
+import {
+  annotationNotices,
+  conflictNotice,
+  doesNotFitNotice,
+  LEFT_OUT_NOTICE,
+  type Notice,
+  Notices,
+} from './notices.ts';
 import { Programmer } from './programmer.ts';
 import type { ServiceTables } from './tables.ts';
 
@@ -212,9 +219,12 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
   }
 
   #noticesFor(service: ObjectKey, draft: Draft): Notice[] {
+    const { store } = this.#options;
     const lost = this.ledger.claims.lostBy(service);
     const full = draft.refused.get(service);
     return [
+      ...annotationNotices(store.services.get(service), store.slicesOf(service)),
+      ...(draft.crowded.has(service) ? [LEFT_OUT_NOTICE] : []),
       ...(lost.length > 0 ? [conflictNotice(lost)] : []),
       ...(full ? [doesNotFitNotice(full, this.#options.limit)] : []),
     ];

@@ -3,11 +3,13 @@ import { create } from '@bufbuild/protobuf';
 import type { Agent } from '../agent/agent.ts';
 import { formatId } from '../datapath/maps/codec.ts';
 import {
+  type Candidate,
   candidatesOf,
   exclusionOf,
   type Locality,
   select,
   type Selection,
+  tallyOf,
 } from '../model/endpoints.ts';
 import { familiesOf, formatDestination, frontendsOf } from '../model/frontends.ts';
 import {
@@ -18,7 +20,7 @@ import {
 } from '../model/proxied-port.ts';
 import type { Family } from '../net/address.ts';
 import { formatCidr } from '../net/cidr.ts';
-import type { Endpoint, ObjectKey, Service, ServicePort } from '../source/objects.ts';
+import type { ObjectKey, Service, ServicePort } from '../source/objects.ts';
 import * as pb from './gen/holdfast/v1/status_pb.ts';
 
 const INCLUDED: Readonly<Record<Selection['rule'], string>> = {
@@ -49,8 +51,9 @@ export function describePort(
   { slices, here, claims }: Surroundings,
 ): pb.Port {
   const candidates = candidatesOf(slices, port, family);
-  const cluster = select('Cluster', candidates, here);
-  const local = usesLocalSet(service) ? select('Local', candidates, here) : undefined;
+  const tally = tallyOf(candidates, here);
+  const cluster = select('Cluster', tally, here);
+  const local = usesLocalSet(service) ? select('Local', tally, here) : undefined;
   return create(pb.PortSchema, {
     name: port.name,
     protocol: port.protocol,
@@ -61,12 +64,12 @@ export function describePort(
       return { ...frontend, lostTo: winner === service.key ? undefined : winner };
     }),
     sourceRanges: sourceRangesOf(service, family, here)?.map(formatCidr),
-    endpoints: candidates.map(({ endpoint, port: targetPort }) => ({
-      address: endpoint.address,
-      port: targetPort,
-      node: endpoint.nodeName,
-      cluster: standingOf(endpoint, cluster, here),
-      local: local && standingOf(endpoint, local, here),
+    endpoints: candidates.map((candidate) => ({
+      address: candidate.endpoint.address,
+      port: candidate.port,
+      node: candidate.endpoint.nodeName,
+      cluster: standingOf(candidate, cluster, here),
+      local: local && standingOf(candidate, local, here),
     })),
   });
 }
@@ -77,8 +80,8 @@ export function warningsOf(agent: Agent, service: ObjectKey): pb.Warning[] {
     .map(({ reason, note }) => create(pb.WarningSchema, { kind: reason, message: note }));
 }
 
-function standingOf(endpoint: Endpoint, selection: Selection, here: Locality): pb.Standing {
-  const exclusion = exclusionOf(endpoint, selection, here);
+function standingOf(candidate: Candidate, selection: Selection, here: Locality): pb.Standing {
+  const exclusion = exclusionOf(candidate, selection, here);
   return create(pb.StandingSchema, {
     included: exclusion === undefined,
     reason: exclusion ?? INCLUDED[selection.rule],

@@ -1,4 +1,5 @@
 // Where the kernel's tables differ from the model: whatever the planner would have to write.
+import { createHash } from 'node:crypto';
 import type { ServiceTables } from '../agent/tables.ts';
 import { formatId } from '../datapath/maps/codec.ts';
 import type { Entry } from '../datapath/plan/entries.ts';
@@ -44,6 +45,8 @@ function keyOf(entry: Entry): string {
       return formatDestination(entry);
     case 'backends':
       return `slot ${entry.index} of the ${entry.scope} set`;
+    case 'schedules':
+      return `page ${entry.page} of ${formatId(entry.id)}`;
     case 'members':
       return joinHostPort(entry.address, entry.port);
     case 'source_ranges':
@@ -57,7 +60,14 @@ function keyOf(entry: Entry): string {
 function valueOf({ value }: Entry): string {
   if (value === undefined) return 'absent';
   if (typeof value !== 'object') return value === true ? 'present' : value;
+  if (value instanceof Uint16Array) return `a page with checksum ${checksumOf(value)}`;
   if ('address' in value) return joinHostPort(value.address, value.port);
   if ('kind' in value) return `a ${value.kind} of ${formatId(value.id)}`;
-  return JSON.stringify(value);
+  return JSON.stringify(value, (_, field: unknown) =>
+    typeof field === 'bigint' ? formatId(field) : field,
+  );
+}
+
+function checksumOf(page: Uint16Array): string {
+  return createHash('sha256').update(page).digest('hex').slice(0, 8);
 }

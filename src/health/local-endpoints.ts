@@ -12,7 +12,7 @@ export function familiesOf(service: Service): Family[] {
   return FAMILIES.filter((family) => service.clusterIPs.some((ip) => familyOf(ip) === family));
 }
 
-/** Distinct ready addresses on this node, over all ports. */
+/** Distinct ready addresses on this node, over all ports. Drained ones take no traffic. */
 export function countLocalEndpoints(
   store: ClusterStore,
   key: ObjectKey,
@@ -21,7 +21,7 @@ export function countLocalEndpoints(
 ): number {
   const slices = store
     .slicesOf(key)
-    .filter((slice) => slice.family === family && slice.ports.length > 0);
+    .filter((slice) => slice.family === family && slice.ports.length > 0 && slice.weight !== 0);
   const local = slices.flatMap(({ endpoints }) =>
     endpoints.filter((endpoint) => endpoint.ready && endpoint.nodeName === nodeName),
   );
@@ -52,7 +52,7 @@ function usableEndpoints(
 ): Endpoint[] {
   return store
     .slicesOf(service.key)
-    .filter((slice) => slice.family === family)
+    .filter((slice) => slice.family === family && slice.weight !== 0)
     .filter(({ ports }) =>
       ports.some(({ name, protocol }) => name === port.name && protocol === port.protocol),
     )

@@ -1,6 +1,6 @@
 // Which endpoints take new connections. Programming and `explain` both ask `exclusionOf`.
 import type { Address, Family } from '../net/address.ts';
-import type { Endpoint, EndpointSlice, ServicePort } from '../source/objects.ts';
+import type { Algorithm, Endpoint, EndpointSlice, ServicePort } from '../source/objects.ts';
 
 /** What the model needs to know of this node. */
 export interface Locality {
@@ -9,6 +9,9 @@ export interface Locality {
   readonly primaryIPs: readonly Address[];
   /** Whether hints for nodes are honoured, and not only those for zones. */
   readonly preferSameNode: boolean;
+  /** These two are for Services whose annotations do not say. */
+  readonly algorithm: Algorithm;
+  readonly skipDeadBackends: boolean;
 }
 
 /** The two sets of a Service port, named after the traffic policy that uses each. */
@@ -18,6 +21,18 @@ export const SCOPES: readonly Scope[] = ['Cluster', 'Local'];
 export interface Candidate {
   readonly endpoint: Endpoint;
   readonly port: number;
+  readonly weight: number;
+}
+
+/** Counts of the ready candidates that are not drained. They alone decide how a set is drawn. */
+export interface Tally {
+  ready: number;
+  local: number;
+  /** Those with hints of each kind, and those whose hints name this place. */
+  byNode: number;
+  forThisNode: number;
+  byZone: number;
+  forThisZone: number;
 }
 
 /** How one set is drawn from the candidates. */
@@ -28,6 +43,7 @@ export interface Selection {
 
 export type Exclusion =
   | 'on another node'
+  | 'drained by a weight of 0'
   | 'not ready'
   | 'terminating, while others are ready'
   | 'hinted for another node'
@@ -39,49 +55,61 @@ export function candidatesOf(
   { name, protocol }: ServicePort,
   family: Family,
 ): Candidate[] {
-  const byPort = new Map<number, Map<Address, Endpoint>>();
-  for (const slice of slices) {
+  const byPort = new Map<number, Map<Address, Candidate>>();
+  // In a fixed order, so that among equal twins every node keeps the same one.
+  for (const slice of slices.toSorted((a, b) => (a.key < b.key ? -1 : 1))) {
     if (slice.family !== family) continue;
+    const { weight = 1 } = slice;
     for (const offered of slice.ports) {
       if (offered.name !== name || offered.protocol !== protocol) continue;
-      const known = byPort.get(offered.port) ?? new Map<Address, Endpoint>();
+      const known = byPort.get(offered.port) ?? new Map<Address, Candidate>();
       byPort.set(offered.port, known);
       for (const endpoint of slice.endpoints) {
         const twin = known.get(endpoint.address);
-        if (!twin || vigourOf(endpoint) > vigourOf(twin)) known.set(endpoint.address, endpoint);
+        const candidate = { endpoint, port: offered.port, weight };
+        if (!twin || outranks(candidate, twin)) known.set(endpoint.address, candidate);
       }
     }
   }
   const candidates: Candidate[] = [];
-  for (const [port, known] of byPort) {
-    for (const endpoint of known.values()) candidates.push({ endpoint, port });
+  for (const known of byPort.values()) {
+    for (const candidate of known.values()) candidates.push(candidate);
   }
   return candidates;
 }
 
-export function select(scope: Scope, candidates: readonly Candidate[], here: Locality): Selection {
-  const ready = candidates.filter(
-    ({ endpoint }) => endpoint.ready && (scope === 'Cluster' || isOnNode(endpoint, here)),
-  );
-  if (ready.length === 0) return { scope, rule: 'terminating' };
-  if (scope === 'Local') return { scope, rule: 'ready' };
+export function tallyOf(candidates: readonly Candidate[], here: Locality): Tally {
+  const tally = { ready: 0, local: 0, byNode: 0, forThisNode: 0, byZone: 0, forThisZone: 0 };
+  for (const { endpoint, weight } of candidates) {
+    if (!endpoint.ready || weight === 0) continue;
+    tally.ready++;
+    tally.local += Number(isOnNode(endpoint, here));
+    tally.byNode += Number(endpoint.nodeHints.length > 0);
+    tally.forThisNode += Number(names(endpoint.nodeHints, here.nodeName));
+    tally.byZone += Number(endpoint.zoneHints.length > 0);
+    tally.forThisZone += Number(names(endpoint.zoneHints, here.zone));
+  }
+  return tally;
+}
 
-  const hintsName = (kind: 'nodeHints' | 'zoneHints', place: string | undefined): boolean =>
-    ready.every(({ endpoint }) => endpoint[kind].length > 0) &&
-    ready.some(({ endpoint }) => names(endpoint[kind], place));
-  if (here.preferSameNode && hintsName('nodeHints', here.nodeName)) {
+export function select(scope: Scope, tally: Tally, here: Locality): Selection {
+  if (scope === 'Local') return { scope, rule: tally.local > 0 ? 'ready' : 'terminating' };
+  if (tally.ready === 0) return { scope, rule: 'terminating' };
+  if (here.preferSameNode && tally.byNode === tally.ready && tally.forThisNode > 0) {
     return { scope, rule: 'hinted for this node' };
   }
-  return { scope, rule: hintsName('zoneHints', here.zone) ? 'hinted for this zone' : 'ready' };
+  const zoned = tally.byZone === tally.ready && tally.forThisZone > 0;
+  return { scope, rule: zoned ? 'hinted for this zone' : 'ready' };
 }
 
 /** Why an endpoint is left out of a set, or undefined if it is in. */
 export function exclusionOf(
-  endpoint: Endpoint,
+  { endpoint, weight }: Candidate,
   { scope, rule }: Selection,
   here: Locality,
 ): Exclusion | undefined {
   if (scope === 'Local' && !isOnNode(endpoint, here)) return 'on another node';
+  if (weight === 0) return 'drained by a weight of 0';
 
   const draining = endpoint.serving && endpoint.terminating;
   if (rule === 'terminating') return draining ? undefined : 'not ready';
@@ -106,6 +134,10 @@ function names(hints: readonly string[], place: string | undefined): boolean {
 }
 
 /** An address can stand in two slices while it moves between them, or passes to a new pod. */
+function outranks(a: Candidate, b: Candidate): boolean {
+  return (vigourOf(a.endpoint) - vigourOf(b.endpoint) || a.weight - b.weight) > 0;
+}
+
 function vigourOf({ terminating, ready, serving }: Endpoint): number {
   return 4 * Number(!terminating) + 2 * Number(ready) + Number(serving);
 }

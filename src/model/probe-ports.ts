@@ -36,6 +36,9 @@ export function probePort(protocol: ProbeProtocol, listenerPort: number): Proxie
     externalLocal: false,
     affinitySeconds: 0,
     sourceRanges: undefined,
+    algorithm: 'random',
+    skipDeadBackends: false,
+    schedules: undefined,
     backends: { Cluster: [{ ...listener, onNode: true }], Local: [] },
     members: protocol === 'UDP' ? [{ ...listener, inCluster: true, inLocal: false }] : [],
   };

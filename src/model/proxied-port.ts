@@ -1,17 +1,28 @@
 import { createHash } from 'node:crypto';
 import { type Address, type Family, familyOf, type Protocol } from '../net/address.ts';
 import { type Cidr, cidrContains, cidrFromWide, formatCidr } from '../net/cidr.ts';
-import type { EndpointSlice, ObjectKey, Service, ServicePort } from '../source/objects.ts';
+import type {
+  Algorithm,
+  EndpointSlice,
+  ObjectKey,
+  Service,
+  ServicePort,
+} from '../source/objects.ts';
 import type { Claims } from './claims.ts';
 import {
+  type Candidate,
   candidatesOf,
   exclusionOf,
   isOnNode,
   type Locality,
   type Scope,
+  SCOPES,
   select,
+  type Tally,
+  tallyOf,
 } from './endpoints.ts';
 import { familiesOf, formatDestination, type Frontend, frontendsOf } from './frontends.ts';
+import { needsSchedule, type Schedule, scheduleOf } from './schedule.ts';
 
 /** Names one port of a Service in one family. Never 0. */
 export type PortId = bigint;
@@ -20,6 +31,8 @@ export interface Backend {
   readonly address: Address;
   readonly port: number;
   readonly onNode: boolean;
+  /** Absent means 1. */
+  readonly weight?: number;
 }
 
 /** An endpoint that UDP flows may stay on, and the sets in which affinity may choose it. */
@@ -30,8 +43,15 @@ export interface Member {
   readonly inLocal: boolean;
 }
 
+export interface Sets {
+  /** The Local set is empty unless a policy is Local. */
+  readonly backends: Readonly<Record<Scope, readonly Backend[]>>;
+  /** Empty unless the port is UDP or has affinity. */
+  readonly members: readonly Member[];
+}
+
 /** One port of a Service in one family, as this node should serve it. */
-export interface ProxiedPort {
+export interface ProxiedPort extends Sets {
   readonly id: PortId;
   readonly service: ObjectKey;
   readonly name: string;
@@ -44,10 +64,10 @@ export interface ProxiedPort {
   readonly affinitySeconds: number;
   /** Who may use the load balancer frontends. Undefined means anyone. */
   readonly sourceRanges: readonly Cidr[] | undefined;
-  /** The Local set is empty unless a policy is Local. */
-  readonly backends: Readonly<Record<Scope, readonly Backend[]>>;
-  /** Empty unless the port is UDP or has affinity. */
-  readonly members: readonly Member[];
+  readonly algorithm: Algorithm;
+  readonly skipDeadBackends: boolean;
+  /** Undefined if both sets are plain. */
+  readonly schedules: Readonly<Record<Scope, Schedule | undefined>> | undefined;
 }
 
 /** All that the ports of a Service depend on, besides the Service itself. */
@@ -79,12 +99,18 @@ export function proxiedPort(
   port: ServicePort,
   family: Family,
   around: Surroundings,
+  { backends, members }: Sets = drawSets(
+    service,
+    port,
+    candidatesOf(around.slices, port, family),
+    around.here,
+  ),
 ): ProxiedPort {
   const frontends = frontendsOf(service, port, family).filter((frontend) => {
     const [winner] = around.claims.on(formatDestination(frontend));
     return winner?.service === service && winner.port === port;
   });
-  const { backends, members } = chooseBackends(service, port, family, around);
+  const { algorithm, skipDeadBackends } = balancingOf(service, around.here);
   return {
     id: portIdOf(service.key, port, family),
     service: service.key,
@@ -96,6 +122,9 @@ export function proxiedPort(
     externalLocal: service.externalPolicy === 'Local',
     affinitySeconds: service.affinitySeconds,
     sourceRanges: sourceRangesOf(service, family, around.here),
+    algorithm,
+    skipDeadBackends,
+    schedules: schedulesFor(service.key, algorithm, backends),
     backends,
     members,
   };
@@ -105,24 +134,42 @@ export function usesLocalSet({ internalPolicy, externalPolicy }: Service): boole
   return internalPolicy === 'Local' || externalPolicy === 'Local';
 }
 
-function chooseBackends(
+export function balancingOf(
   service: Service,
-  servicePort: ServicePort,
-  family: Family,
-  { slices, here }: Surroundings,
-): Pick<ProxiedPort, 'backends' | 'members'> {
-  const candidates = candidatesOf(slices, servicePort, family);
-  const keepsMembers = servicePort.protocol === 'UDP' || service.affinitySeconds > 0;
-  const cluster = select('Cluster', candidates, here);
-  const local = usesLocalSet(service) ? select('Local', candidates, here) : undefined;
+  here: Locality,
+): Pick<ProxiedPort, 'algorithm' | 'skipDeadBackends'> {
+  return {
+    algorithm: service.algorithm ?? here.algorithm,
+    skipDeadBackends: service.skipDeadBackends ?? here.skipDeadBackends,
+  };
+}
+
+/** The schedules of a port's sets. Both sets may have the same one. */
+export function schedulesOf({ schedules }: ProxiedPort): Schedule[] {
+  return schedules ? SCOPES.flatMap((scope) => schedules[scope] ?? []) : [];
+}
+
+/** `tally` may count more candidates than are given, which are then drawn as part of that whole. */
+export function drawSets(
+  service: Service,
+  { protocol }: ServicePort,
+  candidates: readonly Candidate[],
+  here: Locality,
+  tally: Tally = tallyOf(candidates, here),
+): Sets {
+  const keepsMembers = protocol === 'UDP' || service.affinitySeconds > 0;
+  const cluster = select('Cluster', tally, here);
+  const local = usesLocalSet(service) ? select('Local', tally, here) : undefined;
 
   const backends: Record<Scope, Backend[]> = { Cluster: [], Local: [] };
   const members: Member[] = [];
-  for (const { endpoint, port } of candidates) {
+  for (const candidate of candidates) {
+    const { endpoint, port, weight } = candidate;
     const { address } = endpoint;
-    const backend = { address, port, onNode: isOnNode(endpoint, here) };
-    const inCluster = exclusionOf(endpoint, cluster, here) === undefined;
-    const inLocal = local !== undefined && exclusionOf(endpoint, local, here) === undefined;
+    const onNode = isOnNode(endpoint, here);
+    const backend = weight === 1 ? { address, port, onNode } : { address, port, onNode, weight };
+    const inCluster = exclusionOf(candidate, cluster, here) === undefined;
+    const inLocal = local !== undefined && exclusionOf(candidate, local, here) === undefined;
     if (inCluster) backends.Cluster.push(backend);
     if (inLocal) backends.Local.push(backend);
     if (keepsMembers && (inCluster || inLocal || endpoint.serving)) {
@@ -130,6 +177,19 @@ function chooseBackends(
     }
   }
   return { backends, members };
+}
+
+function schedulesFor(
+  service: ObjectKey,
+  algorithm: Algorithm,
+  backends: Sets['backends'],
+): ProxiedPort['schedules'] {
+  const [Cluster, Local] = SCOPES.map((scope) =>
+    needsSchedule(algorithm, backends[scope])
+      ? scheduleOf(service, algorithm, backends[scope])
+      : undefined,
+  );
+  return (Cluster ?? Local) && { Cluster, Local };
 }
 
 export function sourceRangesOf(

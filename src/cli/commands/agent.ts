@@ -1,6 +1,7 @@
 import { writeFile } from 'node:fs/promises';
 import { hostname } from 'node:os';
 import { AGENT_FLAGS } from '../../config/agent-flags.ts';
+import { algorithmOf } from '../../config/algorithm.ts';
 import { mergeOptions, toAgentConfig } from '../../config/resolve.ts';
 import { watchConfigFile } from '../../config/watch-config.ts';
 import { HoldfastError, messageOf } from '../../errors.ts';
@@ -39,6 +40,8 @@ async function run({ flags, given }: Invocation<typeof AGENT_FLAGS>): Promise<vo
   const { configureLog, log } = await import('../../log.ts');
   configureLog(config.logging);
   for (const warning of file?.warnings ?? []) log.warn(warning);
+  const { warning } = algorithmOf(options);
+  if (warning) log.warn(warning);
   if (overridden.length > 0) log.warn({ flags: overridden }, '--config replaces these flags');
   if (ignored.length > 0) log.warn({ settings: ignored }, 'Ignoring settings with no meaning here');
 

@@ -1,9 +1,19 @@
-import type { PortId, ProxiedPort } from '../../model/proxied-port.ts';
+import { type Scope, SCOPES } from '../../model/endpoints.ts';
+import { type PortId, type ProxiedPort, schedulesOf } from '../../model/proxied-port.ts';
+import { type Schedule, scheduleOf } from '../../model/schedule.ts';
 import { formatDestination } from '../../model/frontends.ts';
 import type { ClusterStore } from '../../source/store.ts';
-import { type Counts, isWhole, noEntries, type Table, TABLES } from './entries.ts';
+import {
+  type Counts,
+  isWhole,
+  noEntries,
+  schedulesNamedBy,
+  type Table,
+  TABLES,
+} from './entries.ts';
 import type { HeldPort, Mirror } from './mirror.ts';
 import type { Batch } from './plan.ts';
+import { pageCountOf } from './schedules.ts';
 
 /** Shares out the room that is left in the tables among the Services of one plan. */
 export class Budget {
@@ -27,18 +37,30 @@ export class Budget {
     const released = new Set<PortId>();
     const release = (id: PortId): void => {
       const held = this.#mirror.port(id);
-      if (held && !released.has(id)) subtract(used, held);
+      if (!held || released.has(id)) return;
       released.add(id);
+      subtract(used, held);
+      schedulesNamedBy(held.record).forEach(release);
     };
     old.forEach(release);
 
     const ports: ProxiedPort[] = [];
+    const counted = new Set<bigint>();
     for (const port of wanted) {
       release(port.id);
       used.names++;
       used.ports++;
       used.services += port.frontends.length;
-      used.backends += port.backends.Cluster.length + port.backends.Local.length;
+      for (const scope of SCOPES) {
+        if (!port.schedules?.[scope]) used.backends += port.backends[scope].length;
+      }
+      for (const schedule of schedulesOf(port)) {
+        if (counted.has(schedule.id)) continue;
+        counted.add(schedule.id);
+        release(schedule.id);
+        used.backends += schedule.slots.length;
+        used.schedules += pageCountOf(schedule);
+      }
       used.members += port.members.length;
       used.source_ranges += port.sourceRanges?.length ?? 0;
       const full = TABLES.find((table) => used[table] > Math.max(this.#limit, this.#used[table]));
@@ -57,6 +79,7 @@ function subtract(used: Counts, held: Readonly<HeldPort>): void {
     services: held.frontends.length,
     members: held.members?.size ?? 0,
     source_ranges: held.ranges?.size ?? 0,
+    schedules: held.pages?.size ?? 0,
   };
   let slots = held.size;
   for (const [table, count] of Object.entries(others) as [Table, number][]) {
@@ -79,10 +102,18 @@ export function withinHeldRoom(mirror: Mirror, wanted: ProxiedPort): ProxiedPort
     Cluster: wanted.backends.Cluster.slice(0, Math.max(1, held.record.clusterCount)),
     Local: wanted.backends.Local.slice(0, Math.max(1, held.record.localCount)),
   };
+  // Ports share the room of a schedule, so a set that has one keeps one, and a plain set stays plain.
+  const { balancing } = held.record;
+  const scheduleFor = (scope: Scope): Schedule | undefined =>
+    balancing?.[scope] && backends[scope].length > 0
+      ? scheduleOf(wanted.service, balancing.algorithm, backends[scope])
+      : undefined;
   const kept = new Set([...backends.Cluster, ...backends.Local].map(({ address }) => address));
   const destinations = new Set(held.frontends.map(formatDestination));
   return {
     ...wanted,
+    algorithm: balancing?.algorithm ?? 'random',
+    schedules: { Cluster: scheduleFor('Cluster'), Local: scheduleFor('Local') },
     backends,
     members: wanted.members.filter(({ address }) => kept.has(address)),
     frontends: wanted.frontends.filter((frontend) => destinations.has(formatDestination(frontend))),

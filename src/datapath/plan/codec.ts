@@ -1,11 +1,13 @@
 // Between the planner's entries and the keys and values of the maps.
 import type { Scope } from '../../model/endpoints.ts';
 import type { FrontendKind } from '../../model/frontends.ts';
+import type { ScheduleReference } from '../../model/schedule.ts';
 import { PROTOCOL_NUMBERS } from '../../net/address.ts';
 import { cidrFromWide, formatCidr, parseCidr, wideLengthOf } from '../../net/cidr.ts';
+import type { Algorithm } from '../../source/objects.ts';
 import * as layout from '../maps/layout.gen.ts';
 import type { TableKey, TableValue } from '../maps/table.ts';
-import type { Entry, Table } from './entries.ts';
+import { type Entry, type Table, withBalancing } from './entries.ts';
 
 type EntryOf<T extends Table> = Extract<Entry, { table: T }>;
 export type WholeValue<T extends Table> = Exclude<EntryOf<T>['value'], 'damaged' | undefined>;
@@ -34,6 +36,14 @@ const KIND_NUMBERS: Readonly<Record<FrontendKind, number>> = {
   ExternalIP: layout.FrontendKind.EXTERNAL_IP,
   LoadBalancer: layout.FrontendKind.LOAD_BALANCER,
 };
+const ALGORITHM_NUMBERS: Readonly<Record<Algorithm, number>> = {
+  random: layout.Scheduler.RANDOM,
+  'round-robin': layout.Scheduler.ROUND_ROBIN,
+  'least-connection': layout.Scheduler.LEAST_CONNECTION,
+  'source-hash': layout.Scheduler.SOURCE_HASH,
+  maglev: layout.Scheduler.MAGLEV,
+};
+const ALGORITHMS = inverse(ALGORITHM_NUMBERS);
 const SCOPES = inverse(SCOPE_NUMBERS);
 const KINDS = inverse(KIND_NUMBERS);
 const PROTOCOLS = inverse(PROTOCOL_NUMBERS);
@@ -72,9 +82,9 @@ export const CODECS: { readonly [T in Table]: EntryCodec<T> } = {
   },
   backends: {
     encodeKey: ({ id, scope, index }) => ({ id, scope: SCOPE_NUMBERS[scope], index }),
-    encodeValue: ({ address, port, onNode }) => ({
+    encodeValue: ({ address, port, onNode, weight = 0 }) => ({
       backend: { address, port, flags: bit(onNode, BackendFlags.ON_NODE) },
-      weight: 0,
+      weight,
     }),
     decodeEntry({ id, index, scope: number }, value) {
       const scope = SCOPES.get(number);
@@ -82,35 +92,52 @@ export const CODECS: { readonly [T in Table]: EntryCodec<T> } = {
         ? { table: 'backends', id, scope, index, value }
         : undefined;
     },
-    decodeValue: ({ backend: { address, port, flags } }) => ({
-      address,
-      port,
-      onNode: has(flags, BackendFlags.ON_NODE),
-    }),
+    decodeValue({ backend: { address, port, flags }, weight }) {
+      const onNode = has(flags, BackendFlags.ON_NODE);
+      return weight === 0 ? { address, port, onNode } : { address, port, onNode, weight };
+    },
+  },
+  schedules: {
+    encodeKey: ({ id, page }) => ({ id, page }),
+    encodeValue: (slots) => ({ slots: Array.from(slots) }),
+    decodeEntry: ({ id, page }, value) => ({ table: 'schedules', id, page, value }),
+    decodeValue: ({ slots }) => Uint16Array.from(slots),
   },
   ports: {
     encodeKey: ({ id }) => ({ id }),
     encodeValue: (record) => ({
-      clusterSchedule: NO_SCHEDULE,
-      localSchedule: NO_SCHEDULE,
-      scheduler: layout.Scheduler.RANDOM,
+      clusterSchedule: record.balancing?.Cluster ?? NO_SCHEDULE,
+      localSchedule: record.balancing?.Local ?? NO_SCHEDULE,
+      scheduler: ALGORITHM_NUMBERS[record.balancing?.algorithm ?? 'random'],
       clusterCount: record.clusterCount,
       localCount: record.localCount,
       affinitySeconds: record.affinitySeconds,
       flags:
         bit(record.internalLocal, PortFlags.INTERNAL_LOCAL) |
         bit(record.externalLocal, PortFlags.EXTERNAL_LOCAL) |
-        bit(record.guarded, PortFlags.SOURCE_RANGES),
+        bit(record.guarded, PortFlags.SOURCE_RANGES) |
+        bit(record.balancing?.skipDeadBackends ?? false, PortFlags.SKIP_DEAD_BACKENDS),
     }),
     decodeEntry: ({ id }, value) => ({ table: 'ports', id, value }),
-    decodeValue: ({ clusterCount, localCount, affinitySeconds, flags }) => ({
-      clusterCount,
-      localCount,
-      affinitySeconds,
-      internalLocal: has(flags, PortFlags.INTERNAL_LOCAL),
-      externalLocal: has(flags, PortFlags.EXTERNAL_LOCAL),
-      guarded: has(flags, PortFlags.SOURCE_RANGES),
-    }),
+    decodeValue(port) {
+      const { clusterCount, localCount, affinitySeconds, flags } = port;
+      const algorithm = ALGORITHMS.get(port.scheduler);
+      if (!algorithm) return 'damaged';
+      const record = {
+        clusterCount,
+        localCount,
+        affinitySeconds,
+        internalLocal: has(flags, PortFlags.INTERNAL_LOCAL),
+        externalLocal: has(flags, PortFlags.EXTERNAL_LOCAL),
+        guarded: has(flags, PortFlags.SOURCE_RANGES),
+      };
+      return withBalancing(record, {
+        algorithm,
+        skipDeadBackends: has(flags, PortFlags.SKIP_DEAD_BACKENDS),
+        Cluster: referenceIn(port.clusterSchedule),
+        Local: referenceIn(port.localSchedule),
+      });
+    },
   },
   services: {
     encodeKey: ({ address, port, protocol }) => ({
@@ -129,6 +156,10 @@ export const CODECS: { readonly [T in Table]: EntryCodec<T> } = {
     },
   },
 };
+
+function referenceIn({ id, length, targetPort }: layout.Schedule): ScheduleReference | undefined {
+  return id === 0n ? undefined : { id, length, targetPort };
+}
 
 function bit(on: boolean, flag: number): number {
   return on ? flag : 0;

@@ -10,13 +10,15 @@ import {
   type FrontendEntry,
   type MemberEntry,
   noEntries,
+  type PageEntry,
   portIdIn,
   type PortName,
   type PortRecord,
   type RangeEntry,
+  schedulesNamedBy,
 } from './entries.ts';
 
-/** Everything that the tables hold under one port id. There may be a million, so it is kept small. */
+/** Everything that the tables hold under the id of a port or schedule. There may be a million. */
 export class HeldPort implements Record<Scope, Content<Backend>[]> {
   name: Content<PortName>;
   record: Content<PortRecord>;
@@ -27,6 +29,7 @@ export class HeldPort implements Record<Scope, Content<Backend>[]> {
   members: Map<string, MemberEntry> | undefined;
   /** By `formatCidr`. */
   ranges: Map<string, RangeEntry> | undefined;
+  pages: Map<number, PageEntry> | undefined;
   size = 0;
 }
 
@@ -37,6 +40,8 @@ export class HeldPort implements Record<Scope, Content<Backend>[]> {
 export class Mirror {
   readonly #ports = new Map<PortId, HeldPort>();
   readonly #frontends = new Map<string, FrontendEntry>();
+  /** For each schedule that a record names, the ports of those records. */
+  readonly #users = new Map<bigint, Set<PortId>>();
   readonly #used = noEntries();
 
   get used(): Readonly<Counts> {
@@ -49,6 +54,10 @@ export class Mirror {
 
   port(id: PortId): Readonly<HeldPort> | undefined {
     return this.#ports.get(id);
+  }
+
+  usersOf(schedule: bigint): PortId[] {
+    return [...(this.#users.get(schedule) ?? [])];
   }
 
   /** What is held under the key of `entry`, as an entry. */
@@ -70,6 +79,8 @@ export class Mirror {
         return port?.record;
       case 'backends':
         return port?.[entry.scope][entry.index];
+      case 'schedules':
+        return port?.pages?.get(entry.page)?.value;
       case 'members':
         return port?.members?.get(joinHostPort(entry.address, entry.port))?.value;
       case 'source_ranges':
@@ -90,6 +101,7 @@ export class Mirror {
         port.name = entry.value;
         break;
       case 'ports':
+        this.#followSchedules(entry.id, port.record, entry.value);
         port.record = entry.value;
         break;
       case 'backends': {
@@ -98,6 +110,9 @@ export class Mirror {
         while (slots.length > 0 && slots.at(-1) === undefined) slots.pop();
         break;
       }
+      case 'schedules':
+        port.pages = revised(port.pages, entry.page, entry);
+        break;
       case 'members':
         port.members = revised(port.members, joinHostPort(entry.address, entry.port), entry);
         break;
@@ -115,6 +130,7 @@ export class Mirror {
       { table: 'ports', id, value: port.record },
       ...(port.members?.values() ?? []),
       ...(port.ranges?.values() ?? []),
+      ...(port.pages?.values() ?? []),
     ];
     for (const scope of SCOPES) {
       port[scope].forEach((value, index) => {
@@ -122,6 +138,16 @@ export class Mirror {
       });
     }
     return entries.filter(({ value }) => value !== undefined);
+  }
+
+  #followSchedules(id: PortId, before: Content<PortRecord>, after: Content<PortRecord>): void {
+    for (const schedule of schedulesNamedBy(before)) {
+      const users = this.#users.get(schedule);
+      if (users?.delete(id) && users.size === 0) this.#users.delete(schedule);
+    }
+    for (const schedule of schedulesNamedBy(after)) {
+      this.#users.set(schedule, (this.#users.get(schedule) ?? new Set<PortId>()).add(id));
+    }
   }
 
   #setFrontend(entry: FrontendEntry): void {
@@ -151,11 +177,11 @@ export class Mirror {
   }
 }
 
-function revised<T extends Entry>(
-  entries: Map<string, T> = new Map(),
-  key: string,
+function revised<Key, T extends Entry>(
+  entries: Map<Key, T> = new Map(),
+  key: Key,
   entry: T,
-): Map<string, T> | undefined {
+): Map<Key, T> | undefined {
   if (entry.value === undefined) entries.delete(key);
   else entries.set(key, entry);
   return entries.size > 0 ? entries : undefined;

@@ -1,8 +1,9 @@
 // Orders writes so that the tables are valid after each one: wherever the agent is killed, and
 // whenever a packet looks, a frontend leads to one of its old or new backends.
-import { SCOPES } from '../../model/endpoints.ts';
+import { type Scope, SCOPES } from '../../model/endpoints.ts';
 import { formatDestination } from '../../model/frontends.ts';
-import type { PortId, ProxiedPort } from '../../model/proxied-port.ts';
+import type { Backend, PortId, ProxiedPort } from '../../model/proxied-port.ts';
+import type { Schedule, ScheduleReference } from '../../model/schedule.ts';
 import { joinHostPort } from '../../net/address.ts';
 import { formatCidr } from '../../net/cidr.ts';
 import {
@@ -12,8 +13,10 @@ import {
   type PortRecord,
   sameContent,
   type Table,
+  withBalancing,
 } from './entries.ts';
 import { HeldPort, type Mirror } from './mirror.ts';
+import { pagesOf, scheduleChanges } from './schedules.ts';
 import { slotsToFill } from './slots.ts';
 
 /** What is pointed to comes before what points to it, and goes after it. */
@@ -22,11 +25,13 @@ const PHASES = [
   'widen members',
   'add ranges',
   'fill slots',
+  'add pages',
   'publish ports',
   'point frontends',
   'remove frontends',
   'lift guards',
   'remove ports',
+  'remove pages',
   'remove slots',
   'remove ranges',
   'narrow members',
@@ -42,7 +47,7 @@ export interface Batch {
   readonly entries: readonly Entry[];
 }
 
-/** The ports to change, each with its new state, or with undefined if it is to go. */
+/** The ports to change, each with its new state, or undefined if it is to go. Schedules follow. */
 export type Changes = ReadonlyMap<PortId, ProxiedPort | undefined>;
 
 type Write = (phase: Phase, entry: Entry) => void;
@@ -62,13 +67,21 @@ export function planWrites(mirror: Mirror, changes: Changes): Batch[] {
     else phases.set(phase, [entry]);
   };
 
+  const schedules = scheduleChanges(mirror, changes);
   for (const [id, wanted] of changes) {
     const held = mirror.port(id) ?? NOTHING_HELD;
     planName(id, held, wanted, write);
     planMembers(id, held, wanted, write);
     planRanges(id, held, wanted, write);
-    planSlots(id, held, wanted, write);
     planRecord(id, held, wanted, write);
+    if (schedules.has(id)) continue;
+    planSlots(id, held, wanted, write);
+    planPages(id, held, [], write);
+  }
+  for (const [id, fate] of schedules) {
+    if (fate === 'in use') continue;
+    const held = mirror.port(id) ?? NOTHING_HELD;
+    planSchedule(id, held, fate === 'unused' ? undefined : fate, write);
   }
   planFrontends(mirror, changes, write);
 
@@ -124,18 +137,55 @@ function planRanges(id: PortId, held: Held, wanted: ProxiedPort | undefined, wri
   for (const entry of leaving.values()) write('remove ranges', { ...entry, value: undefined });
 }
 
+/** A set with a schedule has no slots of its own. One without has equal weights, and stores none. */
+function plainSlotsOf(port: ProxiedPort | undefined, scope: Scope): readonly Backend[] {
+  if (!port || port.schedules?.[scope]) return [];
+  const backends = port.backends[scope];
+  if (!backends.some(({ weight }) => weight)) return backends;
+  return backends.map(({ address, port, onNode }) => ({ address, port, onNode }));
+}
+
 function planSlots(id: PortId, held: Held, wanted: ProxiedPort | undefined, write: Write): void {
   for (const scope of SCOPES) {
-    const slots = held[scope];
-    const backends = wanted?.backends[scope] ?? [];
-    for (const [index, value] of slotsToFill(slots, backends)) {
+    const backends = plainSlotsOf(wanted, scope);
+    for (const [index, value] of slotsToFill(held[scope], backends)) {
       write('fill slots', { table: 'backends', id, scope, index, value });
     }
-    for (let index = slots.length - 1; index >= backends.length; index--) {
-      if (slots[index] === undefined) continue;
-      write('remove slots', { table: 'backends', id, scope, index, value: undefined });
-    }
+    cutSlots(id, held, scope, backends.length, write);
   }
+}
+
+function cutSlots(id: PortId, held: Held, scope: Scope, length: number, write: Write): void {
+  for (let index = held[scope].length - 1; index >= length; index--) {
+    if (held[scope][index] === undefined) continue;
+    write('remove slots', { table: 'backends', id, scope, index, value: undefined });
+  }
+}
+
+/** The table refers to slots by index, so each backend has one slot that it must be in. */
+function planSchedule(id: PortId, held: Held, wanted: Schedule | undefined, write: Write): void {
+  const slots = wanted?.slots ?? [];
+  slots.forEach((value, index) => {
+    if (sameContent(held.Cluster[index], value)) return;
+    write('fill slots', { table: 'backends', id, scope: 'Cluster', index, value });
+  });
+  cutSlots(id, held, 'Cluster', slots.length, write);
+  cutSlots(id, held, 'Local', 0, write);
+  planPages(id, held, wanted ? pagesOf(wanted) : [], write);
+}
+
+function planPages(id: PortId, held: Held, wanted: readonly Uint16Array[], write: Write): void {
+  wanted.forEach((value, page) => {
+    if (sameContent(held.pages?.get(page)?.value, value)) return;
+    write('add pages', { table: 'schedules', id, page, value });
+  });
+  for (const entry of held.pages?.values() ?? []) {
+    if (entry.page >= wanted.length) write('remove pages', { ...entry, value: undefined });
+  }
+}
+
+function referenceTo(schedule: Schedule | undefined): ScheduleReference | undefined {
+  return schedule && { id: schedule.id, length: schedule.length, targetPort: schedule.targetPort };
 }
 
 function planRecord(id: PortId, held: Held, wanted: ProxiedPort | undefined, write: Write): void {
@@ -144,7 +194,7 @@ function planRecord(id: PortId, held: Held, wanted: ProxiedPort | undefined, wri
     if (before) write('remove ports', { table: 'ports', id, value: undefined });
     return;
   }
-  const after: PortRecord = {
+  const plain: PortRecord = {
     clusterCount: wanted.backends.Cluster.length,
     localCount: wanted.backends.Local.length,
     affinitySeconds: wanted.affinitySeconds,
@@ -152,6 +202,12 @@ function planRecord(id: PortId, held: Held, wanted: ProxiedPort | undefined, wri
     externalLocal: wanted.externalLocal,
     guarded: wanted.sourceRanges !== undefined,
   };
+  const after = withBalancing(plain, {
+    algorithm: wanted.algorithm,
+    skipDeadBackends: wanted.skipDeadBackends,
+    Cluster: referenceTo(wanted.schedules?.Cluster),
+    Local: referenceTo(wanted.schedules?.Local),
+  });
   // A load balancer frontend that is on its way out must not be open to everyone first.
   const meanwhile = isWhole(before) && before.guarded ? { ...after, guarded: true } : after;
   if (!sameContent(before, meanwhile))

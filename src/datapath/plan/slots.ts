@@ -19,6 +19,7 @@ export function slotsToFill(
   }
   const settles = (occupant: Backend): boolean => {
     const onPort = homeless.get(occupant.port);
+    if (occupant.weight !== undefined) return false;
     return (
       onPort?.get(occupant.address)?.onNode === occupant.onNode && onPort.delete(occupant.address)
     );

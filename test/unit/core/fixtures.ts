@@ -3,13 +3,20 @@ import { Claims } from '../../../src/model/claims.ts';
 import type { Locality } from '../../../src/model/endpoints.ts';
 import { proxiedPortsOf } from '../../../src/model/proxied-port.ts';
 import { parseCidr } from '../../../src/net/cidr.ts';
-import type { Endpoint, EndpointSlice, Service } from '../../../src/source/objects.ts';
+import {
+  ALGORITHMS,
+  type Endpoint,
+  type EndpointSlice,
+  type Service,
+} from '../../../src/source/objects.ts';
 
 export const HERE: Locality = {
   nodeName: 'here',
   zone: 'east',
   primaryIPs: ['192.168.0.1'],
   preferSameNode: true,
+  algorithm: 'random',
+  skipDeadBackends: false,
 };
 
 export const cidrs = (...texts: string[]) => texts.map((text) => parseCidr(text)!);
@@ -107,6 +114,8 @@ function deployments(name: string, nth: number) {
     internalPolicy: policies,
     externalPolicy: policies,
     affinitySeconds: fc.constantFrom(0, 60),
+    algorithm: fc.constantFrom(undefined, undefined, ...ALGORITHMS),
+    skipDeadBackends: fc.constantFrom(undefined, undefined, true),
   });
   const state = fc.record({
     nodeName: fc.constantFrom('here', 'there'),
@@ -118,11 +127,20 @@ function deployments(name: string, nth: number) {
     fc
       .array(fc.tuple(fc.integer({ min: 1, max: 8 }), state), { maxLength: 8 })
       .map((all) => all.map(([host, rest]) => endpoint(`${prefix}${host}`, rest)));
+  const weighted = fc.record({
+    key: fc.constant(`default/${name}-weighted`),
+    endpoints: endpoints(`10.244.${nth}.`),
+    weight: fc.constantFrom(0, 1, 3),
+  });
   return fc
-    .tuple(spec, endpoints(`10.244.${nth}.`), endpoints(`fd00:244:${nth + 1}::`))
-    .map(([rest, v4, v6]) => ({
+    .tuple(spec, endpoints(`10.244.${nth}.`), endpoints(`fd00:244:${nth + 1}::`), weighted)
+    .map(([rest, v4, v6, other]) => ({
       service: service(name, rest),
-      slices: [slice(name, v4), slice(name, v6, { key: `default/${name}-6`, family: 'IPv6' })],
+      slices: [
+        slice(name, v4),
+        slice(name, v6, { key: `default/${name}-6`, family: 'IPv6' }),
+        slice(name, [], other),
+      ],
     }));
 }
 

@@ -9,6 +9,8 @@ function keyOf(entry: Entry): string {
       return `services ${entry.address} ${entry.port} ${entry.protocol}`;
     case 'backends':
       return `backends ${entry.id} ${entry.scope} ${entry.index}`;
+    case 'schedules':
+      return `schedules ${entry.id} ${entry.page}`;
     case 'members':
       return `members ${entry.id} ${entry.address} ${entry.port}`;
     case 'source_ranges':

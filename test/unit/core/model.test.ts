@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import fc from 'fast-check';
 import { Claims } from '../../../src/model/claims.ts';
-import { candidatesOf, exclusionOf, select } from '../../../src/model/endpoints.ts';
+import { candidatesOf, exclusionOf, select, tallyOf } from '../../../src/model/endpoints.ts';
 import { formatDestination } from '../../../src/model/frontends.ts';
 import { portIdOf } from '../../../src/model/proxied-port.ts';
 import { formatCidr } from '../../../src/net/cidr.ts';
@@ -79,9 +79,9 @@ test('says why each endpoint is out', () => {
     service('web').ports[0],
     'IPv4',
   );
-  const selection = select('Cluster', candidates, HERE);
+  const selection = select('Cluster', tallyOf(candidates, HERE), HERE);
   assert.deepEqual(
-    candidates.map((each) => exclusionOf(each.endpoint, selection, HERE)),
+    candidates.map((each) => exclusionOf(each, selection, HERE)),
     [undefined, 'hinted for another zone', 'terminating, while others are ready', 'not ready'],
   );
 });

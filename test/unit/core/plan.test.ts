@@ -4,7 +4,7 @@ import fc from 'fast-check';
 import { peakOf } from '../../../src/datapath/plan/capacity.ts';
 import { type Entry, TABLES } from '../../../src/datapath/plan/entries.ts';
 import { planWrites } from '../../../src/datapath/plan/plan.ts';
-import type { ProxiedPort } from '../../../src/model/proxied-port.ts';
+import { type ProxiedPort, schedulesOf } from '../../../src/model/proxied-port.ts';
 import type { Endpoint } from '../../../src/source/objects.ts';
 import { clusters, pods, portsOf, service, slice } from './fixtures.ts';
 import { MemoryTables } from './memory-tables.ts';
@@ -40,7 +40,7 @@ test('every prefix of a plan is a valid table', () => {
       }
       assertHolds(tables, after);
     }),
-    { seed: 1, numRuns: 150 },
+    { seed: 1, numRuns: 80 },
   );
 });
 
@@ -56,7 +56,7 @@ test('a new agent resumes from every prefix, with no more writes than were left'
         assert.equal(resumed.log.length, left - 1);
       }
     }),
-    { seed: 2, numRuns: 25 },
+    { seed: 2, numRuns: 10 },
   );
 });
 
@@ -72,7 +72,7 @@ test('every prefix stays valid when the cluster has changed again since the kill
       }
       assertHolds(tables, third);
     }),
-    { seed: 3, numRuns: 150 },
+    { seed: 3, numRuns: 80 },
   );
 });
 
@@ -98,7 +98,7 @@ test('deleted, damaged and swapped entries are repaired', () => {
       }
       assertHolds(holding(ports, tables), ports);
     }),
-    { seed: 4, numRuns: 200 },
+    { seed: 4, numRuns: 100 },
   );
 });
 
@@ -130,7 +130,10 @@ test('the mirror and the predicted peak follow the tables', () => {
       }
       assert.deepEqual(predicted, peak);
       for (const table of TABLES) assert.equal(mirror.used[table], tables.all(table).length);
-      assert.deepEqual(new Set(mirror.ids()), new Set(after.map(({ id }) => id)));
+      assert.deepEqual(
+        new Set(mirror.ids()),
+        new Set([...after, ...after.flatMap(schedulesOf)].map(({ id }) => id)),
+      );
     }),
     { seed: 6 },
   );

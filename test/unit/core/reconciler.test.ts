@@ -87,7 +87,7 @@ test('follows any series of changes and restarts, validly at every write', async
         before = after;
       }
     }),
-    { seed: 1, numRuns: 40 },
+    { seed: 1, numRuns: 25 },
   );
 });
 

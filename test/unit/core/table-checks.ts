@@ -1,9 +1,11 @@
 // Reads tables as the datapath does, and judges what a packet would meet.
 import assert from 'node:assert/strict';
+import { SCHEDULE_PAGE_SIZE } from '../../../src/datapath/maps/layout.gen.ts';
 import { isWhole } from '../../../src/datapath/plan/entries.ts';
 import { SCOPES } from '../../../src/model/endpoints.ts';
 import { formatDestination } from '../../../src/model/frontends.ts';
-import type { Backend, ProxiedPort } from '../../../src/model/proxied-port.ts';
+import { type Backend, type ProxiedPort, schedulesOf } from '../../../src/model/proxied-port.ts';
+import { type ScheduleReference, tableOf } from '../../../src/model/schedule.ts';
 import { formatCidr } from '../../../src/net/cidr.ts';
 import type { MemoryTables } from './memory-tables.ts';
 
@@ -14,17 +16,29 @@ function whole<T>(content: T | 'damaged' | undefined, what: string): T {
   return content;
 }
 
+function pagesOf(tables: MemoryTables, { id, length }: ScheduleReference) {
+  return Array.from({ length: Math.ceil(length / SCHEDULE_PAGE_SIZE) }, (_, page) =>
+    whole<Uint16Array>(
+      tables.read({ table: 'schedules', id, page, value: undefined }).value,
+      'a page',
+    ),
+  );
+}
+
 function follow(tables: MemoryTables, id: bigint) {
   whole(tables.read({ table: 'names', id, value: undefined }).value, 'a name');
   const entry = tables.all('ports').find((each) => each.id === id);
   const record = whole(entry?.value, 'a port');
-  const slots = (scope: 'Cluster' | 'Local', length: number) =>
-    Array.from({ length }, (_, index) =>
-      whole<Backend>(
-        tables.read({ table: 'backends', id, scope, index, value: undefined }).value,
-        'a slot',
-      ),
-    );
+  const slots = (scope: 'Cluster' | 'Local', length: number) => {
+    const schedule = record.balancing?.[scope];
+    const set = schedule ? { id: schedule.id, scope: 'Cluster' as const } : { id, scope };
+    if (schedule) pagesOf(tables, schedule);
+    return Array.from({ length }, (_, index) => {
+      const { value } = tables.read({ table: 'backends', ...set, index, value: undefined });
+      const backend = whole<Backend>(value, 'a slot');
+      return { ...backend, port: backend.port || (schedule?.targetPort ?? 0) };
+    });
+  };
   return {
     record,
     Cluster: slots('Cluster', record.clusterCount),
@@ -94,7 +108,10 @@ export function assertHolds(tables: MemoryTables, ports: readonly ProxiedPort[])
   for (const port of ports) {
     const found = follow(tables, port.id);
     const { affinitySeconds, internalLocal, externalLocal, sourceRanges, members, backends } = port;
-    assert.deepEqual(found.record, {
+    const { balancing, ...record } = found.record;
+    assert.equal(balancing?.algorithm ?? 'random', port.algorithm);
+    assert.equal(balancing?.skipDeadBackends ?? false, port.skipDeadBackends);
+    assert.deepEqual(record, {
       clusterCount: backends.Cluster.length,
       localCount: backends.Local.length,
       affinitySeconds,
@@ -104,6 +121,16 @@ export function assertHolds(tables: MemoryTables, ports: readonly ProxiedPort[])
     });
     for (const scope of SCOPES) {
       assert.deepEqual(found[scope].map(show).sort(), backends[scope].map(show).sort());
+      const schedule = port.schedules?.[scope];
+      assert.equal(balancing?.[scope]?.id, schedule?.id);
+      assert.equal(balancing?.[scope]?.length, schedule?.length);
+      if (schedule) {
+        const placed = ({ address, weight }: Backend) => `${address} ${weight}`;
+        assert.deepEqual(found[scope].map(placed), schedule.slots.map(placed));
+      } else {
+        assert.ok(found[scope].every(({ weight }) => weight === undefined));
+        entries += backends[scope].length;
+      }
     }
     assert.deepEqual(found.ranges.sort(), (sourceRanges ?? []).map(formatCidr).sort());
     assert.deepEqual(
@@ -111,7 +138,13 @@ export function assertHolds(tables: MemoryTables, ports: readonly ProxiedPort[])
       new Map(members.map(({ address, inCluster, inLocal }) => [address, { inCluster, inLocal }])),
     );
     entries += 2 + port.frontends.length + members.length + found.ranges.length;
-    entries += backends.Cluster.length + backends.Local.length;
+  }
+  for (const schedule of new Map(ports.flatMap(schedulesOf).map((s) => [s.id, s])).values()) {
+    const pages = pagesOf(tables, schedule);
+    const stored = Buffer.concat(pages.map((page) => new Uint8Array(page.buffer)));
+    const wanted = Buffer.from(tableOf(schedule).buffer);
+    assert.ok(stored.subarray(0, 2 * schedule.length).equals(wanted), 'a table is wrong');
+    entries += pages.length + schedule.slots.length;
   }
   assert.equal(tables.entries.size, entries, 'entries have leaked');
 }
