@@ -17,6 +17,17 @@ eslint --max-warnings 0 .
 tsc
 tsc --project test/lab
 
+echo 'Checking the API definition'
+(
+  cd src/api
+  buf lint
+  buf format --diff --exit-code
+  fresh=$(mktemp -d)
+  trap 'rm -r "$fresh"' EXIT
+  buf generate --output "$fresh"
+  diff -r gen "$fresh/gen"
+)
+
 echo 'Checking C and C++'
 find addon bench bpf test \( -name '*.c' -o -name '*.cc' -o -name '*.h' \) \
   -exec clang-format-19 --dry-run --Werror {} +

@@ -9,6 +9,7 @@ import { healthService } from './health.ts';
 import { reflectionService } from './reflection.ts';
 import { ServiceCatalogue } from './services.ts';
 import { statusOf } from './status.ts';
+import { listFlows, trace } from './traffic.ts';
 import { watchServices } from './watch.ts';
 
 const MAX_STREAMS_PER_CONNECTION = 16;
@@ -29,6 +30,8 @@ export function createGrpcServer(agent: Agent): Http2Server {
         getService: ({ name }) => ({ service: catalogue.get(name) }),
         explain: (request) => explain(agent, request),
         watchServices: (request, { signal }) => watchServices(agent, request, signal),
+        listFlows: (request) => listFlows(agent, request),
+        trace: (request, { signal }) => trace(agent, request, signal),
       });
       router.service(
         Health,

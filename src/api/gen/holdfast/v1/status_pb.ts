@@ -15,7 +15,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file holdfast/v1/status.proto.
  */
 export const file_holdfast_v1_status: GenFile = /*@__PURE__*/
-  fileDesc("Chhob2xkZmFzdC92MS9zdGF0dXMucHJvdG8SC2hvbGRmYXN0LnYxIhIKEEdldFN0YXR1c1JlcXVlc3Qi+wEKEUdldFN0YXR1c1Jlc3BvbnNlEg8KB3ZlcnNpb24YASABKAkSDAoEbm9kZRgCIAEoCRINCgVyZWFkeRgDIAEoCBIQCghwcm9ibGVtcxgEIAMoCRIpCgZzb3VyY2UYBSABKAsyGS5ob2xkZmFzdC52MS5Tb3VyY2VTdGF0dXMSJQoEc3luYxgGIAEoCzIXLmhvbGRmYXN0LnYxLlN5bmNTdGF0dXMSLQoIZGF0YXBhdGgYByABKAsyGy5ob2xkZmFzdC52MS5EYXRhcGF0aFN0YXR1cxIlCgZ0YWJsZXMYCCADKAsyFS5ob2xkZmFzdC52MS5UYWJsZVVzZSKRAQoMU291cmNlU3RhdHVzEgwKBGtpbmQYASABKAkSEAoIbG9jYXRpb24YAiABKAkSGAoLYWdlX3NlY29uZHMYAyABKAFIAIgBARINCgVzdGFsZRgEIAEoCBISCgpsYXN0X2Vycm9yGAUgASgJEhQKDGNvbXBsZXRlbmVzcxgGIAEoCUIOCgxfYWdlX3NlY29uZHMibgoKU3luY1N0YXR1cxINCgVzdGF0ZRgBIAEoCRIQCghzZXJ2aWNlcxgCIAEoDRIeChZzZXJ2aWNlc193aXRoX3dhcm5pbmdzGAMgASgNEg4KBndyaXRlcxgEIAEoBBIPCgdyZXBhaXJzGAUgASgEIrQBCg5EYXRhcGF0aFN0YXR1cxIQCghhdHRhY2hlZBgBIAEoCBIPCgdhZG9wdGVkGAIgASgIEg0KBWJ1aWxkGAMgASgJEg4KBmxheW91dBgEIAEoDRIsCgthdHRhY2htZW50cxgFIAMoCzIXLmhvbGRmYXN0LnYxLkF0dGFjaG1lbnQSEAoId2FybmluZ3MYBiADKAkSDQoFZmxvd3MYByABKA0SEQoJbWF4X2Zsb3dzGAggASgNIkAKCkF0dGFjaG1lbnQSDwoHcHJvZ3JhbRgBIAEoCRIRCgltZWNoYW5pc20YAiABKAkSDgoGdGFyZ2V0GAMgASgJIkoKCFRhYmxlVXNlEgwKBG5hbWUYASABKAkSDwoHZW50cmllcxgCIAEoDRIQCghjYXBhY2l0eRgDIAEoDRINCgVsaW1pdBgEIAEoDSK9AQoHU2VydmljZRIMCgRuYW1lGAEgASgJEh8KF2ludGVybmFsX3RyYWZmaWNfcG9saWN5GAIgASgJEh8KF2V4dGVybmFsX3RyYWZmaWNfcG9saWN5GAMgASgJEhgKEGFmZmluaXR5X3NlY29uZHMYBCABKA0SIAoFcG9ydHMYBSADKAsyES5ob2xkZmFzdC52MS5Qb3J0EiYKCHdhcm5pbmdzGAYgAygLMhQuaG9sZGZhc3QudjEuV2FybmluZyKtAQoEUG9ydBIMCgRuYW1lGAEgASgJEhAKCHByb3RvY29sGAIgASgJEg4KBmZhbWlseRgDIAEoCRIKCgJpZBgEIAEoCRIoCglmcm9udGVuZHMYBSADKAsyFS5ob2xkZmFzdC52MS5Gcm9udGVuZBIVCg1zb3VyY2VfcmFuZ2VzGAYgAygJEigKCWVuZHBvaW50cxgHIAMoCzIVLmhvbGRmYXN0LnYxLkVuZHBvaW50IkgKCEZyb250ZW5kEgwKBGtpbmQYASABKAkSDwoHYWRkcmVzcxgCIAEoCRIMCgRwb3J0GAMgASgNEg8KB2xvc3RfdG8YBCABKAkihQEKCEVuZHBvaW50Eg8KB2FkZHJlc3MYASABKAkSDAoEcG9ydBgCIAEoDRIMCgRub2RlGAMgASgJEiYKB2NsdXN0ZXIYBCABKAsyFS5ob2xkZmFzdC52MS5TdGFuZGluZxIkCgVsb2NhbBgFIAEoCzIVLmhvbGRmYXN0LnYxLlN0YW5kaW5nIiwKCFN0YW5kaW5nEhAKCGluY2x1ZGVkGAEgASgIEg4KBnJlYXNvbhgCIAEoCSIoCgdXYXJuaW5nEgwKBGtpbmQYASABKAkSDwoHbWVzc2FnZRgCIAEoCSJ8ChNMaXN0U2VydmljZXNSZXF1ZXN0EhEKCW5hbWVzcGFjZRgBIAEoCRIPCgdhZGRyZXNzGAIgASgJEhoKEm9ubHlfd2l0aF93YXJuaW5ncxgDIAEoCBIRCglwYWdlX3NpemUYBCABKA0SEgoKcGFnZV90b2tlbhgFIAEoCSJXChRMaXN0U2VydmljZXNSZXNwb25zZRImCghzZXJ2aWNlcxgBIAMoCzIULmhvbGRmYXN0LnYxLlNlcnZpY2USFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIiEKEUdldFNlcnZpY2VSZXF1ZXN0EgwKBG5hbWUYASABKAkiOwoSR2V0U2VydmljZVJlc3BvbnNlEiUKB3NlcnZpY2UYASABKAsyFC5ob2xkZmFzdC52MS5TZXJ2aWNlIikKFFdhdGNoU2VydmljZXNSZXF1ZXN0EhEKCW5hbWVzcGFjZRgBIAEoCSJMChVXYXRjaFNlcnZpY2VzUmVzcG9uc2USDAoEbmFtZRgBIAEoCRIlCgdzZXJ2aWNlGAIgASgLMhQuaG9sZGZhc3QudjEuU2VydmljZSJPCg5FeHBsYWluUmVxdWVzdBIPCgdhZGRyZXNzGAEgASgJEgwKBHBvcnQYAiABKA0SEAoIcHJvdG9jb2wYAyABKAkSDAoEZnJvbRgEIAEoCSKIAQoPRXhwbGFpblJlc3BvbnNlEg8KB3ZlcmRpY3QYASABKAkSDgoGcmVhc29uGAIgASgJEgwKBGZyb20YAyABKAkSDgoGb3JpZ2luGAQgASgJEiEKBW1hdGNoGAUgASgLMhIuaG9sZGZhc3QudjEuTWF0Y2gSEwoLZGlmZmVyZW5jZXMYBiADKAki+gEKBU1hdGNoEg8KB3NlcnZpY2UYASABKAkSEQoJcG9ydF9uYW1lGAIgASgJEicKCGZyb250ZW5kGAMgASgLMhUuaG9sZGZhc3QudjEuRnJvbnRlbmQSDgoGcG9saWN5GAQgASgJEhUKDXBvbGljeV9yZWFzb24YBSABKAkSEgoKbWFzcXVlcmFkZRgGIAEoCBIZChFtYXNxdWVyYWRlX3JlYXNvbhgHIAEoCRImCgllbmRwb2ludHMYCCADKAsyEy5ob2xkZmFzdC52MS5DaG9pY2USJgoId2FybmluZ3MYCSADKAsyFC5ob2xkZmFzdC52MS5XYXJuaW5nInIKBkNob2ljZRIPCgdhZGRyZXNzGAEgASgJEgwKBHBvcnQYAiABKA0SDAoEbm9kZRgDIAEoCRInCghzdGFuZGluZxgEIAEoCzIVLmhvbGRmYXN0LnYxLlN0YW5kaW5nEhIKCm1hc3F1ZXJhZGUYBSABKAgynwMKDVN0YXR1c1NlcnZpY2USSgoJR2V0U3RhdHVzEh0uaG9sZGZhc3QudjEuR2V0U3RhdHVzUmVxdWVzdBoeLmhvbGRmYXN0LnYxLkdldFN0YXR1c1Jlc3BvbnNlElMKDExpc3RTZXJ2aWNlcxIgLmhvbGRmYXN0LnYxLkxpc3RTZXJ2aWNlc1JlcXVlc3QaIS5ob2xkZmFzdC52MS5MaXN0U2VydmljZXNSZXNwb25zZRJNCgpHZXRTZXJ2aWNlEh4uaG9sZGZhc3QudjEuR2V0U2VydmljZVJlcXVlc3QaHy5ob2xkZmFzdC52MS5HZXRTZXJ2aWNlUmVzcG9uc2USRAoHRXhwbGFpbhIbLmhvbGRmYXN0LnYxLkV4cGxhaW5SZXF1ZXN0GhwuaG9sZGZhc3QudjEuRXhwbGFpblJlc3BvbnNlElgKDVdhdGNoU2VydmljZXMSIS5ob2xkZmFzdC52MS5XYXRjaFNlcnZpY2VzUmVxdWVzdBoiLmhvbGRmYXN0LnYxLldhdGNoU2VydmljZXNSZXNwb25zZTABYgZwcm90bzM");
+  fileDesc("Chhob2xkZmFzdC92MS9zdGF0dXMucHJvdG8SC2hvbGRmYXN0LnYxIhIKEEdldFN0YXR1c1JlcXVlc3Qi+wEKEUdldFN0YXR1c1Jlc3BvbnNlEg8KB3ZlcnNpb24YASABKAkSDAoEbm9kZRgCIAEoCRINCgVyZWFkeRgDIAEoCBIQCghwcm9ibGVtcxgEIAMoCRIpCgZzb3VyY2UYBSABKAsyGS5ob2xkZmFzdC52MS5Tb3VyY2VTdGF0dXMSJQoEc3luYxgGIAEoCzIXLmhvbGRmYXN0LnYxLlN5bmNTdGF0dXMSLQoIZGF0YXBhdGgYByABKAsyGy5ob2xkZmFzdC52MS5EYXRhcGF0aFN0YXR1cxIlCgZ0YWJsZXMYCCADKAsyFS5ob2xkZmFzdC52MS5UYWJsZVVzZSKRAQoMU291cmNlU3RhdHVzEgwKBGtpbmQYASABKAkSEAoIbG9jYXRpb24YAiABKAkSGAoLYWdlX3NlY29uZHMYAyABKAFIAIgBARINCgVzdGFsZRgEIAEoCBISCgpsYXN0X2Vycm9yGAUgASgJEhQKDGNvbXBsZXRlbmVzcxgGIAEoCUIOCgxfYWdlX3NlY29uZHMibgoKU3luY1N0YXR1cxINCgVzdGF0ZRgBIAEoCRIQCghzZXJ2aWNlcxgCIAEoDRIeChZzZXJ2aWNlc193aXRoX3dhcm5pbmdzGAMgASgNEg4KBndyaXRlcxgEIAEoBBIPCgdyZXBhaXJzGAUgASgEIrQBCg5EYXRhcGF0aFN0YXR1cxIQCghhdHRhY2hlZBgBIAEoCBIPCgdhZG9wdGVkGAIgASgIEg0KBWJ1aWxkGAMgASgJEg4KBmxheW91dBgEIAEoDRIsCgthdHRhY2htZW50cxgFIAMoCzIXLmhvbGRmYXN0LnYxLkF0dGFjaG1lbnQSEAoId2FybmluZ3MYBiADKAkSDQoFZmxvd3MYByABKA0SEQoJbWF4X2Zsb3dzGAggASgNIkAKCkF0dGFjaG1lbnQSDwoHcHJvZ3JhbRgBIAEoCRIRCgltZWNoYW5pc20YAiABKAkSDgoGdGFyZ2V0GAMgASgJIkoKCFRhYmxlVXNlEgwKBG5hbWUYASABKAkSDwoHZW50cmllcxgCIAEoDRIQCghjYXBhY2l0eRgDIAEoDRINCgVsaW1pdBgEIAEoDSK9AQoHU2VydmljZRIMCgRuYW1lGAEgASgJEh8KF2ludGVybmFsX3RyYWZmaWNfcG9saWN5GAIgASgJEh8KF2V4dGVybmFsX3RyYWZmaWNfcG9saWN5GAMgASgJEhgKEGFmZmluaXR5X3NlY29uZHMYBCABKA0SIAoFcG9ydHMYBSADKAsyES5ob2xkZmFzdC52MS5Qb3J0EiYKCHdhcm5pbmdzGAYgAygLMhQuaG9sZGZhc3QudjEuV2FybmluZyKtAQoEUG9ydBIMCgRuYW1lGAEgASgJEhAKCHByb3RvY29sGAIgASgJEg4KBmZhbWlseRgDIAEoCRIKCgJpZBgEIAEoCRIoCglmcm9udGVuZHMYBSADKAsyFS5ob2xkZmFzdC52MS5Gcm9udGVuZBIVCg1zb3VyY2VfcmFuZ2VzGAYgAygJEigKCWVuZHBvaW50cxgHIAMoCzIVLmhvbGRmYXN0LnYxLkVuZHBvaW50IkgKCEZyb250ZW5kEgwKBGtpbmQYASABKAkSDwoHYWRkcmVzcxgCIAEoCRIMCgRwb3J0GAMgASgNEg8KB2xvc3RfdG8YBCABKAkihQEKCEVuZHBvaW50Eg8KB2FkZHJlc3MYASABKAkSDAoEcG9ydBgCIAEoDRIMCgRub2RlGAMgASgJEiYKB2NsdXN0ZXIYBCABKAsyFS5ob2xkZmFzdC52MS5TdGFuZGluZxIkCgVsb2NhbBgFIAEoCzIVLmhvbGRmYXN0LnYxLlN0YW5kaW5nIiwKCFN0YW5kaW5nEhAKCGluY2x1ZGVkGAEgASgIEg4KBnJlYXNvbhgCIAEoCSIoCgdXYXJuaW5nEgwKBGtpbmQYASABKAkSDwoHbWVzc2FnZRgCIAEoCSJ8ChNMaXN0U2VydmljZXNSZXF1ZXN0EhEKCW5hbWVzcGFjZRgBIAEoCRIPCgdhZGRyZXNzGAIgASgJEhoKEm9ubHlfd2l0aF93YXJuaW5ncxgDIAEoCBIRCglwYWdlX3NpemUYBCABKA0SEgoKcGFnZV90b2tlbhgFIAEoCSJXChRMaXN0U2VydmljZXNSZXNwb25zZRImCghzZXJ2aWNlcxgBIAMoCzIULmhvbGRmYXN0LnYxLlNlcnZpY2USFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIiEKEUdldFNlcnZpY2VSZXF1ZXN0EgwKBG5hbWUYASABKAkiOwoSR2V0U2VydmljZVJlc3BvbnNlEiUKB3NlcnZpY2UYASABKAsyFC5ob2xkZmFzdC52MS5TZXJ2aWNlIikKFFdhdGNoU2VydmljZXNSZXF1ZXN0EhEKCW5hbWVzcGFjZRgBIAEoCSJMChVXYXRjaFNlcnZpY2VzUmVzcG9uc2USDAoEbmFtZRgBIAEoCRIlCgdzZXJ2aWNlGAIgASgLMhQuaG9sZGZhc3QudjEuU2VydmljZSJPCg5FeHBsYWluUmVxdWVzdBIPCgdhZGRyZXNzGAEgASgJEgwKBHBvcnQYAiABKA0SEAoIcHJvdG9jb2wYAyABKAkSDAoEZnJvbRgEIAEoCSKIAQoPRXhwbGFpblJlc3BvbnNlEg8KB3ZlcmRpY3QYASABKAkSDgoGcmVhc29uGAIgASgJEgwKBGZyb20YAyABKAkSDgoGb3JpZ2luGAQgASgJEiEKBW1hdGNoGAUgASgLMhIuaG9sZGZhc3QudjEuTWF0Y2gSEwoLZGlmZmVyZW5jZXMYBiADKAki+gEKBU1hdGNoEg8KB3NlcnZpY2UYASABKAkSEQoJcG9ydF9uYW1lGAIgASgJEicKCGZyb250ZW5kGAMgASgLMhUuaG9sZGZhc3QudjEuRnJvbnRlbmQSDgoGcG9saWN5GAQgASgJEhUKDXBvbGljeV9yZWFzb24YBSABKAkSEgoKbWFzcXVlcmFkZRgGIAEoCBIZChFtYXNxdWVyYWRlX3JlYXNvbhgHIAEoCRImCgllbmRwb2ludHMYCCADKAsyEy5ob2xkZmFzdC52MS5DaG9pY2USJgoId2FybmluZ3MYCSADKAsyFC5ob2xkZmFzdC52MS5XYXJuaW5nInIKBkNob2ljZRIPCgdhZGRyZXNzGAEgASgJEgwKBHBvcnQYAiABKA0SDAoEbm9kZRgDIAEoCRInCghzdGFuZGluZxgEIAEoCzIVLmhvbGRmYXN0LnYxLlN0YW5kaW5nEhIKCm1hc3F1ZXJhZGUYBSABKAgiZAoNVHJhZmZpY0ZpbHRlchIPCgdzZXJ2aWNlGAEgASgJEhEKCW5hbWVzcGFjZRgCIAEoCRIQCghwcm90b2NvbBgDIAEoCRIPCgdhZGRyZXNzGAQgASgJEgwKBHBvcnQYBSABKA0iLgoNU29ja2V0QWRkcmVzcxIPCgdhZGRyZXNzGAEgASgJEgwKBHBvcnQYAiABKA0iywEKDENvbnZlcnNhdGlvbhIPCgdzZXJ2aWNlGAEgASgJEhEKCXBvcnRfbmFtZRgCIAEoCRIQCghwcm90b2NvbBgDIAEoCRIqCgZjbGllbnQYBCABKAsyGi5ob2xkZmFzdC52MS5Tb2NrZXRBZGRyZXNzEiwKCGZyb250ZW5kGAUgASgLMhouaG9sZGZhc3QudjEuU29ja2V0QWRkcmVzcxIrCgdiYWNrZW5kGAYgASgLMhouaG9sZGZhc3QudjEuU29ja2V0QWRkcmVzcyI+ChBMaXN0Rmxvd3NSZXF1ZXN0EioKBmZpbHRlchgBIAEoCzIaLmhvbGRmYXN0LnYxLlRyYWZmaWNGaWx0ZXIiNQoRTGlzdEZsb3dzUmVzcG9uc2USIAoFZmxvd3MYASADKAsyES5ob2xkZmFzdC52MS5GbG93IpgBCgRGbG93Ei8KDGNvbnZlcnNhdGlvbhgBIAEoCzIZLmhvbGRmYXN0LnYxLkNvbnZlcnNhdGlvbhIrCgdzZWVuX2FzGAIgASgLMhouaG9sZGZhc3QudjEuU29ja2V0QWRkcmVzcxINCgVzdGF0ZRgDIAEoCRINCgVmbGFncxgEIAMoCRIUCgxpZGxlX3NlY29uZHMYBSABKA0iTgoMVHJhY2VSZXF1ZXN0EioKBmZpbHRlchgBIAEoCzIaLmhvbGRmYXN0LnYxLlRyYWZmaWNGaWx0ZXISEgoKb25seV9kcm9wcxgCIAEoCCJeCg1UcmFjZVJlc3BvbnNlEicKBmV2ZW50cxgBIAMoCzIXLmhvbGRmYXN0LnYxLlRyYWNlRXZlbnQSDAoEbG9zdBgCIAEoBBIWCg5wYXVzZWRfc2Vjb25kcxgDIAEoASJcCgpUcmFjZUV2ZW50EgwKBHRpbWUYASABKAkSDwoHb3V0Y29tZRgCIAEoCRIvCgxjb252ZXJzYXRpb24YAyABKAsyGS5ob2xkZmFzdC52MS5Db252ZXJzYXRpb24yrwQKDVN0YXR1c1NlcnZpY2USSgoJR2V0U3RhdHVzEh0uaG9sZGZhc3QudjEuR2V0U3RhdHVzUmVxdWVzdBoeLmhvbGRmYXN0LnYxLkdldFN0YXR1c1Jlc3BvbnNlElMKDExpc3RTZXJ2aWNlcxIgLmhvbGRmYXN0LnYxLkxpc3RTZXJ2aWNlc1JlcXVlc3QaIS5ob2xkZmFzdC52MS5MaXN0U2VydmljZXNSZXNwb25zZRJNCgpHZXRTZXJ2aWNlEh4uaG9sZGZhc3QudjEuR2V0U2VydmljZVJlcXVlc3QaHy5ob2xkZmFzdC52MS5HZXRTZXJ2aWNlUmVzcG9uc2USRAoHRXhwbGFpbhIbLmhvbGRmYXN0LnYxLkV4cGxhaW5SZXF1ZXN0GhwuaG9sZGZhc3QudjEuRXhwbGFpblJlc3BvbnNlElgKDVdhdGNoU2VydmljZXMSIS5ob2xkZmFzdC52MS5XYXRjaFNlcnZpY2VzUmVxdWVzdBoiLmhvbGRmYXN0LnYxLldhdGNoU2VydmljZXNSZXNwb25zZTABEkwKCUxpc3RGbG93cxIdLmhvbGRmYXN0LnYxLkxpc3RGbG93c1JlcXVlc3QaHi5ob2xkZmFzdC52MS5MaXN0Rmxvd3NSZXNwb25zZTABEkAKBVRyYWNlEhkuaG9sZGZhc3QudjEuVHJhY2VSZXF1ZXN0GhouaG9sZGZhc3QudjEuVHJhY2VSZXNwb25zZTABYgZwcm90bzM");
 
 /**
  * @generated from message holdfast.v1.GetStatusRequest
@@ -867,6 +867,278 @@ export const ChoiceSchema: GenMessage<Choice> = /*@__PURE__*/
   messageDesc(file_holdfast_v1_status, 22);
 
 /**
+ * Each field that is set must match.
+ *
+ * @generated from message holdfast.v1.TrafficFilter
+ */
+export type TrafficFilter = Message<"holdfast.v1.TrafficFilter"> & {
+  /**
+   * "namespace/name", or a name in any namespace.
+   *
+   * @generated from field: string service = 1;
+   */
+  service: string;
+
+  /**
+   * @generated from field: string namespace = 2;
+   */
+  namespace: string;
+
+  /**
+   * @generated from field: string protocol = 3;
+   */
+  protocol: string;
+
+  /**
+   * Of the client, the frontend or the backend. With `port`, both must match the same one.
+   *
+   * @generated from field: string address = 4;
+   */
+  address: string;
+
+  /**
+   * @generated from field: uint32 port = 5;
+   */
+  port: number;
+};
+
+/**
+ * Describes the message holdfast.v1.TrafficFilter.
+ * Use `create(TrafficFilterSchema)` to create a new message.
+ */
+export const TrafficFilterSchema: GenMessage<TrafficFilter> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 23);
+
+/**
+ * @generated from message holdfast.v1.SocketAddress
+ */
+export type SocketAddress = Message<"holdfast.v1.SocketAddress"> & {
+  /**
+   * @generated from field: string address = 1;
+   */
+  address: string;
+
+  /**
+   * @generated from field: uint32 port = 2;
+   */
+  port: number;
+};
+
+/**
+ * Describes the message holdfast.v1.SocketAddress.
+ * Use `create(SocketAddressSchema)` to create a new message.
+ */
+export const SocketAddressSchema: GenMessage<SocketAddress> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 24);
+
+/**
+ * @generated from message holdfast.v1.Conversation
+ */
+export type Conversation = Message<"holdfast.v1.Conversation"> & {
+  /**
+   * Empty if no Service is involved, or if it has been deleted.
+   *
+   * @generated from field: string service = 1;
+   */
+  service: string;
+
+  /**
+   * @generated from field: string port_name = 2;
+   */
+  portName: string;
+
+  /**
+   * @generated from field: string protocol = 3;
+   */
+  protocol: string;
+
+  /**
+   * @generated from field: holdfast.v1.SocketAddress client = 4;
+   */
+  client?: SocketAddress | undefined;
+
+  /**
+   * @generated from field: holdfast.v1.SocketAddress frontend = 5;
+   */
+  frontend?: SocketAddress | undefined;
+
+  /**
+   * Unset if none was chosen.
+   *
+   * @generated from field: holdfast.v1.SocketAddress backend = 6;
+   */
+  backend?: SocketAddress | undefined;
+};
+
+/**
+ * Describes the message holdfast.v1.Conversation.
+ * Use `create(ConversationSchema)` to create a new message.
+ */
+export const ConversationSchema: GenMessage<Conversation> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 25);
+
+/**
+ * @generated from message holdfast.v1.ListFlowsRequest
+ */
+export type ListFlowsRequest = Message<"holdfast.v1.ListFlowsRequest"> & {
+  /**
+   * @generated from field: holdfast.v1.TrafficFilter filter = 1;
+   */
+  filter?: TrafficFilter | undefined;
+};
+
+/**
+ * Describes the message holdfast.v1.ListFlowsRequest.
+ * Use `create(ListFlowsRequestSchema)` to create a new message.
+ */
+export const ListFlowsRequestSchema: GenMessage<ListFlowsRequest> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 26);
+
+/**
+ * @generated from message holdfast.v1.ListFlowsResponse
+ */
+export type ListFlowsResponse = Message<"holdfast.v1.ListFlowsResponse"> & {
+  /**
+   * @generated from field: repeated holdfast.v1.Flow flows = 1;
+   */
+  flows: Flow[];
+};
+
+/**
+ * Describes the message holdfast.v1.ListFlowsResponse.
+ * Use `create(ListFlowsResponseSchema)` to create a new message.
+ */
+export const ListFlowsResponseSchema: GenMessage<ListFlowsResponse> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 27);
+
+/**
+ * @generated from message holdfast.v1.Flow
+ */
+export type Flow = Message<"holdfast.v1.Flow"> & {
+  /**
+   * @generated from field: holdfast.v1.Conversation conversation = 1;
+   */
+  conversation?: Conversation | undefined;
+
+  /**
+   * The source that the backend sees. Unset if that is the client's own address and port.
+   *
+   * @generated from field: holdfast.v1.SocketAddress seen_as = 2;
+   */
+  seenAs?: SocketAddress | undefined;
+
+  /**
+   * "opening", "replied", "established", "half-closed" or "closed".
+   *
+   * @generated from field: string state = 3;
+   */
+  state: string;
+
+  /**
+   * @generated from field: repeated string flags = 4;
+   */
+  flags: string[];
+
+  /**
+   * @generated from field: uint32 idle_seconds = 5;
+   */
+  idleSeconds: number;
+};
+
+/**
+ * Describes the message holdfast.v1.Flow.
+ * Use `create(FlowSchema)` to create a new message.
+ */
+export const FlowSchema: GenMessage<Flow> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 28);
+
+/**
+ * @generated from message holdfast.v1.TraceRequest
+ */
+export type TraceRequest = Message<"holdfast.v1.TraceRequest"> & {
+  /**
+   * @generated from field: holdfast.v1.TrafficFilter filter = 1;
+   */
+  filter?: TrafficFilter | undefined;
+
+  /**
+   * @generated from field: bool only_drops = 2;
+   */
+  onlyDrops: boolean;
+};
+
+/**
+ * Describes the message holdfast.v1.TraceRequest.
+ * Use `create(TraceRequestSchema)` to create a new message.
+ */
+export const TraceRequestSchema: GenMessage<TraceRequest> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 29);
+
+/**
+ * The first response is empty, and says that tracing is on.
+ *
+ * @generated from message holdfast.v1.TraceResponse
+ */
+export type TraceResponse = Message<"holdfast.v1.TraceResponse"> & {
+  /**
+   * @generated from field: repeated holdfast.v1.TraceEvent events = 1;
+   */
+  events: TraceEvent[];
+
+  /**
+   * Events that found the kernel's buffer full, whether or not they would have passed the filter.
+   *
+   * @generated from field: uint64 lost = 2;
+   */
+  lost: bigint;
+
+  /**
+   * How long tracing was off because the client was not reading.
+   *
+   * @generated from field: double paused_seconds = 3;
+   */
+  pausedSeconds: number;
+};
+
+/**
+ * Describes the message holdfast.v1.TraceResponse.
+ * Use `create(TraceResponseSchema)` to create a new message.
+ */
+export const TraceResponseSchema: GenMessage<TraceResponse> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 30);
+
+/**
+ * @generated from message holdfast.v1.TraceEvent
+ */
+export type TraceEvent = Message<"holdfast.v1.TraceEvent"> & {
+  /**
+   * RFC 3339.
+   *
+   * @generated from field: string time = 1;
+   */
+  time: string;
+
+  /**
+   * Such as "flow-opened". That of a drop begins with "drop-".
+   *
+   * @generated from field: string outcome = 2;
+   */
+  outcome: string;
+
+  /**
+   * @generated from field: holdfast.v1.Conversation conversation = 3;
+   */
+  conversation?: Conversation | undefined;
+};
+
+/**
+ * Describes the message holdfast.v1.TraceEvent.
+ * Use `create(TraceEventSchema)` to create a new message.
+ */
+export const TraceEventSchema: GenMessage<TraceEvent> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 31);
+
+/**
  * @generated from service holdfast.v1.StatusService
  */
 export const StatusService: GenService<{
@@ -916,6 +1188,26 @@ export const StatusService: GenService<{
     methodKind: "server_streaming";
     input: typeof WatchServicesRequestSchema;
     output: typeof WatchServicesResponseSchema;
+  },
+  /**
+   * The flow table, read only as fast as the client takes it.
+   *
+   * @generated from rpc holdfast.v1.StatusService.ListFlows
+   */
+  listFlows: {
+    methodKind: "server_streaming";
+    input: typeof ListFlowsRequestSchema;
+    output: typeof ListFlowsResponseSchema;
+  },
+  /**
+   * The datapath's decisions as it makes them. A node has one trace at a time: a second gets ABORTED.
+   *
+   * @generated from rpc holdfast.v1.StatusService.Trace
+   */
+  trace: {
+    methodKind: "server_streaming";
+    input: typeof TraceRequestSchema;
+    output: typeof TraceResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_holdfast_v1_status, 0);
