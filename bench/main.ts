@@ -1,51 +1,90 @@
-// Usage: npm run bench -- [--rounds N] [--proxy NAME]... [MEASURE]...
-// The proxies take turns in each round, so that a change in the machine's mood hits all alike.
+// Usage: npm run bench -- [--rounds N] [--cap SECONDS] [--network NAME]... [--proxy NAME]...
+//                         [--publish] [MEASURE]...
+import { availableParallelism, cpus, release } from 'node:os';
 import { parseArgs } from 'node:util';
-import { forwarding } from './forwarding/index.ts';
-import { type Contender, CONTENDERS, type Measure } from './measure.ts';
-import { report, type Samples } from './report.ts';
+import { NETWORKS, run } from '../test/lab/index.ts';
+import { type Contender, CONTENDERS } from './contenders.ts';
+import { changes, scale } from './control/scale.ts';
+import { sync } from './control/sync.ts';
+import { deadBackend } from './dead-backend.ts';
+import { flows, forwarding } from './forwarding/index.ts';
+import type { Measure, Session } from './measure.ts';
+import { publish } from './report/publish.ts';
+import { figure, loadResults, type Run, saveResults } from './report/results.ts';
+import { tableOf } from './report/table.ts';
+import { sockets } from './sockets/index.ts';
 
-const MEASURES: Readonly<Record<string, Measure>> = { forwarding };
-
-async function compare(
-  measure: Measure,
-  contenders: Contender[],
-  rounds: number,
-): Promise<Samples> {
-  const samples = new Map(contenders.map((contender) => [contender, [] as number[]]));
-  const sampler = await measure.start();
-  for (let round = 1; round <= rounds; round++) {
-    console.error(`${measure.title}, round ${round} of ${rounds}`);
-    await sampler.beginRound();
-    for (const [contender, values] of samples) {
-      const value = await sampler.sample(contender);
-      console.error(`  ${contender.name}: ${value.toFixed(0)} ${measure.unit}`);
-      values.push(value);
-    }
-  }
-  await sampler.stop();
-  return samples;
-}
-
-/** Those named, or all when none is. */
-function choose<T>(choices: Readonly<Record<string, T>>, names: readonly string[] = []): T[] {
-  if (names.length === 0) return Object.values(choices);
-  const known = Object.keys(choices).join(', ');
-  return names.map((name) => choices[name] ?? refuse(`${name} is not one of ${known}`));
-}
+const MEASURES = {
+  forwarding,
+  sockets,
+  sync,
+  scale,
+  changes,
+  flows,
+  'dead-backend': deadBackend,
+  // Last, and loaded only then: it gives the sandbox devices and routes of its own.
+  programs: async (session) => (await import('./programs.ts')).programs(session),
+} satisfies Record<string, Measure>;
 
 function refuse(message: string): never {
   console.error(message);
   process.exit(2);
 }
 
+/** Those named, in the order of `known`; or all, when none is. */
+function choose<T extends string>(known: readonly T[], names: readonly string[] = []): T[] {
+  const unknown = names.find((name) => !known.includes(name as T));
+  if (unknown !== undefined) refuse(`${unknown} is not one of ${known.join(', ')}`);
+  return known.filter((name) => names.length === 0 || names.includes(name));
+}
+
+function count(flag: string, text: string): number {
+  return /^[1-9]\d{0,2}$/.test(text) ? Number(text) : refuse(`${flag} must be from 1 to 999`);
+}
+
+async function describeMachine(): Promise<string> {
+  const version = async (program: string): Promise<string | undefined> =>
+    /v(\d+\.\d+\.\d+)/.exec(await run([program, '--version']))?.[1];
+  const tools = ['kube-proxy', 'nft', 'iptables'].map(
+    async (tool) => `${tool} ${await version(tool)}`,
+  );
+  const linux = /^\d+\.\d+/.exec(release())?.[0];
+  const hardware = `${cpus()[0]?.model}, ${availableParallelism()} cores`;
+  return `${hardware}, Linux ${linux}, Node ${process.versions.node}, ${(await Promise.all(tools)).join(', ')}.`;
+}
+
 const { values, positionals } = parseArgs({
-  options: { rounds: { type: 'string', default: '3' }, proxy: { type: 'string', multiple: true } },
+  options: {
+    rounds: { type: 'string', default: '3' },
+    cap: { type: 'string', default: '150' },
+    network: { type: 'string', multiple: true, default: ['routed', 'bridge', 'vxlan'] },
+    proxy: { type: 'string', multiple: true },
+    publish: { type: 'boolean' },
+  },
   allowPositionals: true,
 });
-if (!/^[1-9]\d?$/.test(values.rounds)) refuse('--rounds must be between 1 and 99');
-const contenders = choose(Object.fromEntries(CONTENDERS.map((c) => [c.name, c])), values.proxy);
+const contenders = choose(Object.keys(CONTENDERS) as Contender[], values.proxy);
+const settings: Omit<Session, 'record'> = {
+  rounds: count('--rounds', values.rounds),
+  capSeconds: count('--cap', values.cap),
+  networks: choose(NETWORKS, values.network),
+  among: (...all) => all.filter((contender) => contenders.includes(contender)),
+};
+const machine = await describeMachine();
 
-for (const measure of choose(MEASURES, positionals)) {
-  console.log(`\n${report(measure, await compare(measure, contenders, Number(values.rounds)))}`);
+for (const name of choose(Object.keys(MEASURES) as (keyof typeof MEASURES)[], positionals)) {
+  const result: Run = { machine, rows: {} };
+  const record: Session['record'] = (row, contender, value, capped) => {
+    console.error(`  ${row}: ${contender} ${figure(value)}`);
+    const cell = ((result.rows[row] ??= {})[contender] ??= { samples: [] });
+    cell.samples.push(Number(value.toPrecision(4)));
+    if (capped) cell.capped = true;
+  };
+  console.error(name);
+  await MEASURES[name]({ ...settings, record });
+  console.log(`\n## ${name}\n\n${tableOf(result)}\n\n${machine}\n`);
+  if (!values.publish) continue;
+  const results = { ...loadResults(), [name]: result };
+  saveResults(results);
+  publish(results);
 }

@@ -1,29 +1,36 @@
-import type { ProxyKind } from '../test/lab/proxies/proxy.ts';
+import { join } from 'node:path';
+import { PROJECT_ROOT, run, scratchDirectory } from '../test/lab/index.ts';
+import type { Network } from '../test/lab/networks/index.ts';
+import type { Contender } from './contenders.ts';
 
-export interface Contender {
-  readonly name: string;
-  readonly proxy: ProxyKind;
-  readonly flags: readonly string[];
+/** What a measure is given. */
+export interface Session {
+  readonly rounds: number;
+  readonly networks: readonly Network[];
+  /** How long a proxy may take over one step before it is recorded as capped. */
+  readonly capSeconds: number;
+  /** Those of `all` that were asked for. */
+  readonly among: (...all: Contender[]) => Contender[];
+  /** Adds a sample. A row's name ends in its unit. */
+  readonly record: (row: string, contender: Contender, value: number, capped?: boolean) => void;
 }
 
-export const CONTENDERS: readonly Contender[] = [
-  { name: 'kube-proxy-iptables', proxy: 'iptables', flags: [] },
-  { name: 'kube-proxy-nftables', proxy: 'nftables', flags: [] },
-  { name: 'holdfast', proxy: 'holdfast', flags: [] },
-  { name: 'holdfast-xdp', proxy: 'holdfast', flags: ['--xdp=native'] },
-];
+/** Throws rather than record a figure for work that was not done. */
+export type Measure = (session: Session) => Promise<void>;
 
-/** One cost to compare among the proxies. Less is better. */
-export interface Measure {
-  readonly title: string;
-  readonly unit: string;
-  readonly method: string;
-  start(): Promise<Sampler>;
+/** Contenders take turns in each round, so that a change in the machine's speed hits all alike. */
+export function* turns(session: Session, ...all: Contender[]): Generator<Contender> {
+  for (let round = 0; round < session.rounds; round++) yield* session.among(...all);
 }
 
-export interface Sampler {
-  beginRound(): Promise<void>;
-  /** Throws rather than report a figure for work that was not done. */
-  sample(contender: Contender): Promise<number>;
-  stop(): Promise<void>;
+/** Builds one of the benchmark's C programs, and returns its path. */
+export async function compile(source: string): Promise<string> {
+  const program = join(scratchDirectory('bench'), 'program');
+  const path = join(PROJECT_ROOT, 'bench', source);
+  await run(['gcc', '-O2', '-Wall', '-Wextra', '-Werror', '-o', program, path]);
+  return program;
+}
+
+export function grouped(count: number): string {
+  return count.toLocaleString('en-US');
 }

@@ -1,31 +1,18 @@
 // Usage: generator DEVICE FRAME_BYTES PACKETS BURSTS < frames
 //
 // Sends the frames on standard input in turn, PACKETS to a burst, and prints each burst's duration
-// in nanoseconds. A veth hands a packet over on the sender's CPU, so with the sender pinned to one
-// CPU that duration covers all the work done on the far side.
-#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier)
-#include <err.h>
+// in nanoseconds.
+#include "../tool.h"
+
 #include <linux/if_packet.h>
 #include <net/if.h>
-#include <sched.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/socket.h>
-#include <time.h>
 
-enum { MAX_FRAMES = 4096, MAX_FRAME_BYTES = 1514, BATCH = 64 };
+enum { MAX_FRAMES = 1 << 20, MAX_FRAME_BYTES = 128, BATCH = 64 };
 
 static char bytes[MAX_FRAMES * MAX_FRAME_BYTES];
 static struct iovec frames[MAX_FRAMES];
 static struct mmsghdr messages[MAX_FRAMES];
-
-static long parse_count(const char *text, long limit) {
-  char *end;
-  long count = strtol(text, &end, 10);
-  if (*end || count < 1 || count > limit)
-    errx(2, "%s is not between 1 and %ld", text, limit);
-  return count;
-}
 
 static long read_frames(long frame_bytes) {
   long count = (long)fread(bytes, frame_bytes, MAX_FRAMES, stdin);
@@ -48,20 +35,6 @@ static int open_device(const char *name) {
   return fd;
 }
 
-static void stay_on_this_cpu(void) {
-  cpu_set_t cpus;
-  CPU_ZERO(&cpus);
-  CPU_SET(sched_getcpu(), &cpus);
-  if (sched_setaffinity(0, sizeof cpus, &cpus) < 0)
-    err(1, "sched_setaffinity");
-}
-
-static long long now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
-
 static long least(long a, long b) { return a < b ? a : b; }
 
 static void send_burst(int fd, long frame_count, long packets) {
@@ -82,7 +55,7 @@ int main(int argc, char **argv) {
   long packets = parse_count(argv[3], 10000000);
   long bursts = parse_count(argv[4], 100);
   int fd = open_device(argv[1]);
-  stay_on_this_cpu();
+  stay_on_first_cpu();
 
   for (long burst = 0; burst < bursts; burst++) {
     long long start = now();

@@ -1,130 +1,152 @@
-import { join } from 'node:path';
-import type { Host } from '../../test/lab/index.ts';
-import { Lab, PROJECT_ROOT, run, scratchDirectory, SERVER_PORT } from '../../test/lab/index.ts';
-import { waitFor } from '../../test/lab/index.ts';
+import { hostIn, Lab, SERVER_PORT, WAN, waitFor } from '../../test/lab/index.ts';
+import { endpointSlice, type Host } from '../../test/lab/index.ts';
+import type { Network } from '../../test/lab/networks/index.ts';
 import type { LabNode } from '../../test/lab/node.ts';
-import type { Contender } from '../measure.ts';
+import type { LabService } from '../../test/lab/service.ts';
+import { compile } from '../measure.ts';
 import { FRAME_BYTES, udpFrame } from './frames.ts';
 
-const FLOWS = 1024;
 const FLOWS_OPENED_AT_ONCE = 128;
+const PORTS_PER_CLIENT = 32_768;
 const BURSTS = 12;
-const PACKETS_PER_BURST = 100 * FLOWS;
+const PACKETS_PER_BURST = 32_768;
 const NOBODY = '02:00:00:00:00:01';
 
 interface Parts {
   readonly lab: Lab;
   readonly node: LabNode;
+  readonly peer: LabNode;
   readonly client: Host;
-  readonly backend: Host;
-  readonly nodePort: number;
+  readonly service: LabService;
   readonly generator: string;
 }
 
 /**
  * One node between a generator and a sink, both on the far end of its uplink. The flows belong to
- * an outside client, and lead through a NodePort to a real pod on another node.
+ * outside clients, and lead through a NodePort to a real pod on another node.
  */
 export class Rig {
+  readonly lab: Lab;
+  readonly node: LabNode;
   readonly #parts: Parts;
   /** The router's end of the node's uplink. */
   readonly #wire: string;
 
   private constructor(parts: Parts) {
+    this.lab = parts.lab;
+    this.node = parts.node;
     this.#parts = parts;
     this.#wire = parts.lab.router.portOf([parts.node, 'eth0']);
   }
 
-  static async start(): Promise<Rig> {
-    const generator = join(scratchDirectory('bench'), 'generator');
-    const source = join(PROJECT_ROOT, 'bench/forwarding/generator.c');
-    await run(['gcc', '-O2', '-Wall', '-Wextra', '-Werror', '-o', generator, source]);
-
-    const lab = await Lab.start({ nodes: 0, proxy: 'none' });
-    const node = await lab.addNode();
-    const backend = await lab.addPod('backend', await lab.addNode());
+  static async start(network: Network): Promise<Rig> {
+    const generator = await compile('forwarding/generator.c');
+    const lab = await Lab.start({ nodes: 0, proxy: 'none', network });
+    const [node, peer] = [await lab.addNode(), await lab.addNode()];
+    const backend = await lab.addPod('backend', peer);
     const client = await lab.addOutsider('client');
-    const { nodePortNumber: nodePort } = await lab.expose('bench', { backends: [backend] });
-    return new Rig({ lab, node, client, backend, nodePort, generator });
+    const service = await lab.expose('bench', { backends: [backend] });
+    return new Rig({ lab, node, peer, client, service, generator });
   }
 
-  /** Nanoseconds for each packet that the node discards unread, with no program attached. */
-  async generatorCost(): Promise<number> {
-    await this.#parts.node.useProxy('none');
-    return this.#bestBurst(await this.#frames(NOBODY));
+  /** Adds backends that only the sink stands for: one has just 64,000 ports to masquerade from. */
+  async addBackends(count: number): Promise<void> {
+    const { podCidrs } = this.#parts.peer;
+    const endpoints = Array.from({ length: count }, (_, i) => hostIn(podCidrs, 100 + i).IPv4);
+    const ports = [{ name: 'udp', protocol: 'UDP', port: SERVER_PORT }];
+    await this.lab.apply(endpointSlice('bench', { name: 'more', ports, endpoints }));
+    await this.lab.synced();
   }
 
-  /** Nanoseconds for each packet forwarded, the generator's cost included. */
-  async forwardingCost({ name, proxy, flags }: Contender): Promise<number> {
-    const { lab, node, backend } = this.#parts;
-    await node.useProxy(proxy, flags);
-    await lab.synced();
-    const frames = await this.#frames(await macOf(node, 'eth0'));
-    await this.#openFlows(frames);
-
-    const translated = `ip saddr ${node.address.IPv4} ip daddr ${backend.address.IPv4} udp dport ${SERVER_PORT}`;
-    const sink = await startSink(lab.router, this.#wire, translated);
-    const cost = await this.#bestBurst(frames);
-    const [arrived, sent] = [await sink.count(), BURSTS * PACKETS_PER_BURST];
-    await sink.remove();
-    if (arrived !== sent) throw new Error(`${name} forwarded ${arrived} of ${sent} packets`);
-    return cost;
-  }
-
-  stop(): Promise<void> {
-    return this.#parts.lab.stop();
-  }
-
-  async #frames(nodeMac: string): Promise<Buffer[]> {
-    const { lab, node, client, nodePort } = this.#parts;
-    const from = { mac: await macOf(lab.router, 'lan'), address: client.address.IPv4 };
-    const to = { mac: nodeMac, address: node.address.IPv4, port: nodePort };
-    return Array.from({ length: FLOWS }, (_, i) => udpFrame({ ...from, port: 20_000 + i }, to));
+  /** One frame for each flow, end to end. */
+  async frames(flows: number, nodeMac?: string): Promise<Buffer> {
+    const { node, client, service } = this.#parts;
+    const mac = await macOf(this.lab.router, 'lan');
+    const to = {
+      mac: nodeMac ?? (await macOf(node, 'eth0')),
+      address: node.address.IPv4,
+      port: service.nodePortNumber,
+    };
+    const frames = Buffer.alloc(flows * FRAME_BYTES);
+    for (let i = 0; i < flows; i++) {
+      const number = Math.floor(i / PORTS_PER_CLIENT);
+      const address = number === 0 ? client.address.IPv4 : hostIn(WAN, 100 + number).IPv4;
+      const from = { mac, address, port: 20_000 + (i % PORTS_PER_CLIENT) };
+      udpFrame(from, to).copy(frames, i * FRAME_BYTES);
+    }
+    return frames;
   }
 
   /** Has the real backend answer each flow once, so that every proxy knows it as established. */
-  async #openFlows(frames: Buffer[]): Promise<void> {
-    const { node, client, nodePort } = this.#parts;
-    const replies = `ip saddr ${node.address.IPv4} udp sport ${nodePort}`;
-    const sink = await startSink(client, 'eth0', replies);
-    for (let end = FLOWS_OPENED_AT_ONCE; end <= FLOWS; end += FLOWS_OPENED_AT_ONCE) {
-      await this.#send(frames.slice(end - FLOWS_OPENED_AT_ONCE, end), FLOWS_OPENED_AT_ONCE, 1);
-      await waitFor(`${end} flows to be answered`, async () => (await sink.count()) === end);
+  async establish(frames: Buffer): Promise<void> {
+    const { node, client, service } = this.#parts;
+    await client.nft(`
+      table netdev sink {
+        chain ingress {
+          type filter hook ingress device eth0 priority 0
+          ip saddr ${node.address.IPv4} udp sport ${service.nodePortNumber} counter drop
+        }
+      }`);
+    const answers = async (): Promise<number> =>
+      Number(/packets (\d+)/.exec(await client.run(['nft', 'list', 'ruleset']))?.[1]);
+    for (
+      let end = FLOWS_OPENED_AT_ONCE;
+      end * FRAME_BYTES <= frames.length;
+      end += FLOWS_OPENED_AT_ONCE
+    ) {
+      const some = frames.subarray((end - FLOWS_OPENED_AT_ONCE) * FRAME_BYTES, end * FRAME_BYTES);
+      await this.#send(some, FLOWS_OPENED_AT_ONCE, 1);
+      await waitFor(`${end} flows to be answered`, async () => (await answers()) === end, {
+        intervalMs: 5,
+      });
     }
-    await sink.remove();
+    await client.nft('delete table netdev sink');
   }
 
-  async #bestBurst(frames: Buffer[]): Promise<number> {
-    return Math.min(...(await this.#send(frames, PACKETS_PER_BURST, BURSTS))) / PACKETS_PER_BURST;
+  /** Nanoseconds for each packet that the node discards unread. No proxy may be running. */
+  async generatorCost(flows: number): Promise<number> {
+    return this.#bestBurst(await this.frames(flows, NOBODY), BURSTS);
   }
 
-  async #send(frames: Buffer[], packets: number, bursts: number): Promise<number[]> {
-    const { lab, generator } = this.#parts;
-    const command = [generator, this.#wire, ...[FRAME_BYTES, packets, bursts].map(String)];
-    const durations = await lab.router.run(command, { input: Buffer.concat(frames) });
-    return durations.trim().split('\n').map(Number);
+  /**
+   * Nanoseconds for each packet forwarded, the generator's cost included. Taken off its bridge, the
+   * far end of the uplink counts each frame and discards it unread.
+   */
+  async forwardingCost(frames: Buffer, bursts = BURSTS): Promise<number> {
+    const { router } = this.lab;
+    const counters = async (): Promise<{ packets: number }> => {
+      const links = await router.run(['ip', '-json', '-stats', 'link', 'show', this.#wire]);
+      return JSON.parse(links)[0].stats64.rx;
+    };
+    // Nothing answers ARP meanwhile.
+    const { address } = this.#parts.peer;
+    const peerMac = await macOf(this.#parts.peer, 'eth0');
+    await this.node.ip(`neighbour replace ${address.IPv4} lladdr ${peerMac} dev eth0`);
+    await router.ip(`link set ${this.#wire} nomaster`);
+    const before = await counters();
+    const cost = await this.#bestBurst(frames, bursts);
+    const arrived = (await counters()).packets - before.packets;
+    await router.ip(`link set ${this.#wire} master lan`);
+
+    const sent = bursts * packetsPerBurst(frames);
+    if (arrived < sent) throw new Error(`only ${arrived} of ${sent} packets were forwarded`);
+    return cost;
+  }
+
+  async #bestBurst(frames: Buffer, bursts: number): Promise<number> {
+    const packets = packetsPerBurst(frames);
+    return Math.min(...(await this.#send(frames, packets, bursts))) / packets;
+  }
+
+  async #send(frames: Buffer, packets: number, bursts: number): Promise<number[]> {
+    const counts = [FRAME_BYTES, packets, bursts].map(String);
+    const command = [this.#parts.generator, this.#wire, ...counts];
+    return (await this.lab.router.run(command, { input: frames })).trim().split('\n').map(Number);
   }
 }
 
-interface Sink {
-  count(): Promise<number>;
-  remove(): Promise<void>;
-}
-
-/** Counts and drops the packets that match, as early as netfilter can. */
-async function startSink(host: Host, device: string, match: string): Promise<Sink> {
-  await host.nft(`
-    table netdev sink {
-      chain ingress {
-        type filter hook ingress device "${device}" priority 0
-        ${match} counter drop
-      }
-    }`);
-  const list = (): Promise<string> => host.run(['nft', 'list', 'table', 'netdev', 'sink']);
-  return {
-    count: async () => Number(/packets (\d+)/.exec(await list())?.[1]),
-    remove: () => host.nft('delete table netdev sink'),
-  };
+function packetsPerBurst(frames: Buffer): number {
+  return Math.max(PACKETS_PER_BURST, frames.length / FRAME_BYTES);
 }
 
 async function macOf(host: Host, device: string): Promise<string> {

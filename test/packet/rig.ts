@@ -1,10 +1,10 @@
 // The compiled programs, attached to nothing and run one packet at a time. The devices here only give
 // them routes to look up.
 import assert from 'node:assert/strict';
-import { after } from 'node:test';
+
 import { builtFile } from '../../src/datapath/kernel/addon.ts';
-import { BpfObject, closeObject, type LoadedObject } from '../../src/datapath/kernel/object.ts';
-import { encode } from '../../src/datapath/maps/codec.ts';
+import { BpfObject, type LoadedObject } from '../../src/datapath/kernel/object.ts';
+import { type Codec, encode } from '../../src/datapath/maps/codec.ts';
 import * as layout from '../../src/datapath/maps/layout.gen.ts';
 import { type Tables, tablesOf } from '../../src/datapath/maps/table.ts';
 import { type Family, familyOf, type Protocol, PROTOCOL_NUMBERS } from '../../src/net/address.ts';
@@ -43,6 +43,7 @@ export const HOSTS = {
   },
 };
 
+const zeroed = <T>(codec: Codec<T>) => codec.read(Buffer.alloc(codec.size), 0);
 const mac = (hex: string) => hex.replace(/(..)(?!$)/g, '$1:');
 await run(['sysctl', '-qw', 'net.ipv4.ip_forward=1', 'net.ipv6.conf.all.forwarding=1']);
 await run(['ip', '-batch', '-'], {
@@ -72,6 +73,7 @@ export interface Result {
   packet: Buffer;
   /** The destination and source, in hex. */
   link: string;
+  nanoseconds: number;
 }
 
 interface Context {
@@ -84,18 +86,18 @@ interface Context {
 export interface ServiceSpec {
   protocol: Protocol;
   frontend: End;
-  backends: End[];
+  backends: readonly End[];
   kind?: number;
   id?: bigint;
 }
 
 export class Rig {
   readonly tables: Tables;
-  readonly #loaded: LoadedObject;
+  readonly programs: LoadedObject['programs'];
   #lastId = 0n;
 
   private constructor(loaded: LoadedObject) {
-    this.#loaded = loaded;
+    this.programs = loaded.programs;
     this.tables = tablesOf((name) => loaded.maps.get(name));
   }
 
@@ -104,7 +106,7 @@ export class Rig {
     const loaded = await object.load({
       constants: { options: encode(layout.loadOptionsCodec, options) },
     });
-    after(() => closeObject(loaded));
+
     const rig = new Rig(loaded);
     const source = [HOSTS.IPv4.node, HOSTS.IPv6.node];
     rig.tables.devices.set(
@@ -123,6 +125,7 @@ export class Rig {
 
   configure(settings: Partial<layout.Settings> = {}) {
     const families = Object.values(HOSTS).map(({ node }) => ({
+      ...zeroed(layout.familySettingsCodec),
       node,
       detector: layout.Detector.DEVICE,
     }));
@@ -133,6 +136,7 @@ export class Rig {
       udpStreamSeconds: 600,
     };
     this.tables.settings.set(0, {
+      nodeNetns: 0n,
       families,
       flags: layout.SettingsFlags.SHORT_CUT,
       ...timeouts,
@@ -142,23 +146,29 @@ export class Rig {
 
   /** Forgets every flow and Service. */
   async reset() {
-    for (const table of [this.tables.flows, this.tables.services]) {
-      table.delete((await table.dump()).map(({ key }) => key));
-    }
+    const { flows, services } = this.tables;
+    flows.delete((await flows.dump()).map(({ key }) => key));
+    services.delete((await services.dump()).map(({ key }) => key));
     this.configure();
   }
 
   /** Adds a Service port or, given its id, changes its backends. */
-  async expose({ protocol, frontend, backends, kind, id = ++this.#lastId }: ServiceSpec) {
+  async expose({
+    protocol,
+    frontend,
+    backends,
+    kind = layout.FrontendKind.CLUSTER_IP,
+    id = ++this.#lastId,
+  }: ServiceSpec) {
     const { services, ports, members } = this.tables;
     members.delete((await members.dump()).map(({ key }) => key).filter((key) => key.id === id));
     backends.forEach(([address, port], index) => {
       const onNode = address !== HOSTS[familyOf(address)].far;
       const backend = { address, port, flags: onNode ? layout.BackendFlags.ON_NODE : 0 };
       members.set({ id, address, port }, { flags: layout.MemberFlags.CLUSTER });
-      this.tables.backends.set({ id, scope: layout.Scope.CLUSTER, index }, { backend });
+      this.tables.backends.set({ id, scope: layout.Scope.CLUSTER, index }, { backend, weight: 0 });
     });
-    ports.set({ id }, { clusterCount: backends.length });
+    ports.set({ id }, { ...zeroed(layout.portCodec), clusterCount: backends.length });
     services.set(
       { address: frontend[0], port: frontend[1], protocol: PROTOCOL_NUMBERS[protocol] },
       { id, kind },
@@ -166,7 +176,7 @@ export class Rig {
     return id;
   }
 
-  exposeNodePort(protocol: Protocol, family: Family, port: number, backends: End[]) {
+  exposeNodePort(protocol: Protocol, family: Family, port: number, backends: readonly End[]) {
     const kind = layout.FrontendKind.NODE_PORT;
     return this.expose({ protocol, frontend: [HOSTS[family].any, port], backends, kind });
   }
@@ -187,7 +197,7 @@ export class Rig {
   }
 
   startExpiry() {
-    assert.equal(this.#loaded.programs.get('start_expiry').run(Buffer.alloc(64)).verdict, 0);
+    assert.equal(this.programs.get('start_expiry')?.run(Buffer.alloc(64)).verdict, 0);
   }
 
   count(outcome: keyof typeof layout.Outcome) {
@@ -221,21 +231,25 @@ export class Rig {
     return this.#run(name, frameOf(packet), context, TC_VERDICTS);
   }
 
-  #run(name: string, frame: Buffer, context: Uint32Array, verdicts: object): Result {
-    const program = this.#loaded.programs.get(name);
-    const { verdict, data } = program.run(frame, { context: Buffer.from(context.buffer) });
-    return {
-      verdict: verdicts[verdict],
-      packet: data.subarray(14),
-      link: data.toString('hex', 0, 12),
-    };
+  #run(
+    name: string,
+    frame: Buffer,
+    context: Uint32Array,
+    verdicts: Record<number, string>,
+  ): Result {
+    const program = this.programs.get(name)!;
+    const { verdict, data, nanoseconds } = program.run(frame, {
+      context: Buffer.from(context.buffer),
+    });
+    const link = data.toString('hex', 0, 12);
+    return { verdict: verdicts[verdict]!, packet: data.subarray(14), link, nanoseconds };
   }
 }
 
 /** A buffer whose `family` is set goes out under that EtherType, whatever it holds. */
 function frameOf(packet: Segment | (Buffer & { family?: Family })) {
   const bytes = Buffer.isBuffer(packet) ? packet : build(packet);
-  const ipv6 = 'family' in packet ? packet.family === 'IPv6' : bytes[0] >> 4 === 6;
+  const ipv6 = 'family' in packet ? packet.family === 'IPv6' : bytes.readUInt8(0) >> 4 === 6;
   return Buffer.concat([
     Buffer.from(NODE_MAC + ROUTER_MAC + (ipv6 ? '86dd' : '0800'), 'hex'),
     bytes,

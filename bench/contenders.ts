@@ -1,0 +1,12 @@
+import type { ProxyKind } from '../test/lab/proxies/proxy.ts';
+
+export const CONTENDERS = {
+  none: { label: 'No proxy', proxy: 'none', flags: [] },
+  iptables: { label: 'kube-proxy iptables', proxy: 'iptables', flags: [] },
+  nftables: { label: 'kube-proxy nftables', proxy: 'nftables', flags: [] },
+  holdfast: { label: 'Holdfast', proxy: 'holdfast', flags: [] },
+  xdp: { label: 'Holdfast, XDP', proxy: 'holdfast', flags: ['--xdp=native'] },
+  sockets: { label: 'Holdfast, pod sockets', proxy: 'holdfast', flags: ['--socket-lb=all'] },
+} as const satisfies Record<string, { label: string; proxy: ProxyKind; flags: readonly string[] }>;
+
+export type Contender = keyof typeof CONTENDERS;

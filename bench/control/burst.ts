@@ -1,0 +1,68 @@
+// Whether the agent stays responsive while it is busy.
+import { setTimeout as sleep } from 'node:timers/promises';
+import { metric } from '../../test/lab/agent.ts';
+import { waitFor } from '../../test/lab/index.ts';
+import type { Session } from '../measure.ts';
+import { fillerSlice, inParallel, replace } from './population.ts';
+import type { Stage } from './stage.ts';
+
+const BURST = 2000;
+let pods = 0;
+
+export async function measureBurst(
+  stage: Stage,
+  services: number,
+  endpoints: number,
+  record: Session['record'],
+): Promise<void> {
+  const { node, lab } = stage;
+  const agent = node.holdfast.daemon?.child;
+  await lab.synced();
+  const watch = async (during: string, work: Promise<unknown>): Promise<void> => {
+    const [slowest, newPod] = await Promise.all([slowestHealthCheck(stage, work), addPod(stage)]);
+    record(`slowest health check ${during}, ms`, 'holdfast', slowest);
+    record(`making a pod and serving it ${during}, ms`, 'holdfast', newPod);
+  };
+  await watch('when idle', sleep(1000));
+
+  const slices = Array.from({ length: BURST }, (_, i) => fillerSlice(i % services, endpoints, 1));
+  const start = performance.now();
+  const burst = inParallel(slices, (slice) => replace(lab.controlPlane.api, slice)).then(() => {
+    record(
+      'burst that the API server managed, changes/s',
+      'holdfast',
+      (1000 * BURST) / (performance.now() - start),
+    );
+  });
+  await watch('in a burst', burst);
+
+  // A restarted server has forgotten the changes that the agent slept through, so it must list.
+  const lists = (): Promise<number> => metric(node, 'holdfast_api_lists_total');
+  const before = await lists();
+  agent?.kill('SIGSTOP');
+  await lab.controlPlane.restartServer();
+  await stage.changeUnwatched();
+  await lab.controlPlane.restartServer();
+  agent?.kill('SIGCONT');
+  await watch(
+    'in a relist',
+    waitFor('a relist', async () => (await lists()) >= before + 2, { intervalMs: 200 }),
+  );
+}
+
+async function slowestHealthCheck({ node }: Stage, work: Promise<unknown>): Promise<number> {
+  const done = work.then(() => true);
+  let slowest = 0;
+  do {
+    const start = performance.now();
+    await node.get('http://127.0.0.1:10256/livez');
+    slowest = Math.max(slowest, performance.now() - start);
+  } while (!(await Promise.race([done, sleep(20, false)])));
+  return slowest;
+}
+
+async function addPod({ lab, node }: Stage): Promise<number> {
+  const start = performance.now();
+  await lab.addPod(`late-${++pods}`, node, { serve: false });
+  return performance.now() - start;
+}

@@ -1,0 +1,42 @@
+// Writes the results into docs/performance.md, between its `<!-- NAME -->` and `<!-- end -->` marks.
+import { mkdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { chartOf } from './chart.ts';
+import type { Results } from './results.ts';
+import { tableOf } from './table.ts';
+import { targetsOf } from './targets.ts';
+
+const DOCS = new URL('../../docs/', import.meta.url);
+const CHARTS = [
+  ['forwarding', 'forwarding', 'routed, ns', 'Node CPU per forwarded NodePort packet, ns'],
+  [
+    'change',
+    'sync',
+    '1,000 Services: endpoint change, ms',
+    'Endpoint change to first connection, 1,000 Services, ms',
+  ],
+  ['cold-start', 'sync', '10,000 Services: cold start, ms', 'Cold start with 10,000 Services, ms'],
+] as const;
+
+export function publish(results: Results): void {
+  const page = new URL('performance.md', DOCS);
+  const section = (name: string): string => {
+    if (name === 'targets') return targetsOf(results);
+    const run = results[name];
+    return run ? tableOf(run) : 'Not measured.';
+  };
+  const machines = new Set(Object.values(results).map((run) => run?.machine));
+  const text = readFileSync(page, 'utf8').replace(
+    /<!-- ([a-z-]+) -->.*?<!-- end -->/gs,
+    (_, name: string) => {
+      const body = name === 'machine' ? [...machines].join('\n\n') : section(name);
+      return `<!-- ${name} -->\n\n${body}\n\n<!-- end -->`;
+    },
+  );
+  writeFileSync(page, text);
+
+  mkdirSync(new URL('charts', DOCS), { recursive: true });
+  for (const [file, measure, name, title] of CHARTS) {
+    const row = results[measure]?.rows[name];
+    if (row) writeFileSync(new URL(`charts/${file}.svg`, DOCS), chartOf(title, row));
+  }
+}

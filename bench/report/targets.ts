@@ -1,0 +1,138 @@
+// The project's targets, judged from the results. Each ratio is taken within one run.
+import type { Contender } from '../contenders.ts';
+import { figure, median, type Results } from './results.ts';
+import { markdownTable } from './table.ts';
+
+type Verdict = readonly [measure: string, target: string, result: string, met: string];
+
+function judge(
+  measure: string,
+  bound: 'at least' | 'at most',
+  target: number,
+  value: number,
+  unit = 'x',
+): Verdict {
+  const goal = `${bound} ${target}${unit}`;
+  if (!Number.isFinite(value)) return [measure, goal, 'not measured', ''];
+  const met = bound === 'at least' ? value >= target : value <= target;
+  return [measure, goal, `${figure(value)}${unit}`, met ? 'met' : '**missed**'];
+}
+
+function reader(
+  results: Results,
+  measure: string,
+): (row: string, ...contenders: Contender[]) => number[] {
+  return (row, ...contenders) =>
+    contenders.flatMap((contender) => {
+      const cell = results[measure]?.rows[row]?.[contender];
+      return cell ? [median(cell.samples)] : [];
+    });
+}
+
+/** Compares one contender with the best of others. Above 1 means that it does better. */
+function comparer(results: Results, measure: string) {
+  const read = reader(results, measure);
+  return (
+    row: string,
+    own: Contender,
+    others: Contender[] = ['iptables', 'nftables'],
+    otherRow = row,
+  ): number => {
+    const [[mine = NaN], theirs] = [read(row, own), read(otherRow, ...others)];
+    if (theirs.length === 0) return NaN;
+    return row.endsWith('/s') ? mine / Math.max(...theirs) : Math.min(...theirs) / mine;
+  };
+}
+
+function packetTargets(results: Results): Verdict[] {
+  const [forwarding, sockets] = [comparer(results, 'forwarding'), comparer(results, 'sockets')];
+  const aspects = ['round trip, µs', 'throughput, Gbit/s', 'connections/s'];
+  const perAspect = aspects.flatMap((aspect) => {
+    const [service, direct] = [
+      `routed: pod to ClusterIP, ${aspect}`,
+      `routed: pod to pod, ${aspect}`,
+    ];
+    const name = aspect.replace(/, .*|\/s/, '');
+    return [
+      judge(
+        `Pod to ClusterIP, ${name}: speed against kube-proxy`,
+        'at least',
+        1,
+        sockets(service, 'holdfast'),
+      ),
+      judge(
+        `The same with pod sockets, against no proxy`,
+        'at least',
+        0.97,
+        sockets(service, 'sockets', ['none'], direct),
+      ),
+      judge(
+        `Pod to pod, ${name}: speed against no proxy`,
+        'at least',
+        0.97,
+        sockets(direct, 'holdfast', ['none']),
+      ),
+    ];
+  });
+  return [
+    judge(
+      'CPU per forwarded packet: less than kube-proxy',
+      'at least',
+      2.2,
+      forwarding('routed, ns', 'holdfast'),
+    ),
+    judge('The same with XDP', 'at least', 3.6, forwarding('routed, ns', 'xdp')),
+    judge(
+      'New NodePort connections: against kube-proxy',
+      'at least',
+      1,
+      sockets('routed: NodePort, connections/s', 'holdfast'),
+    ),
+    ...perAspect,
+  ];
+}
+
+function syncTargets(results: Results): Verdict[] {
+  const sync = comparer(results, 'sync');
+  const large = (row: string): string => `10,000 Services: ${row}`;
+  const own = (row: string): number => reader(results, 'sync')(large(row), 'holdfast')[0] ?? NaN;
+  const [change, start, peak] = ['endpoint change, ms', 'cold start, ms', 'process peak, MiB'];
+  const growth = 1 / sync(large(change), 'holdfast', ['holdfast'], `100 Services: ${change}`);
+  const memory = own(peak) + own('all maps, MiB');
+  return [
+    judge(
+      'Endpoint change at 1,000 Services: less than kube-proxy',
+      'at least',
+      10,
+      sync(`1,000 Services: ${change}`, 'holdfast'),
+    ),
+    judge('Endpoint change at 10,000: against its own at 100', 'at most', 1.5, growth),
+    judge(
+      'Cold start at 10,000: less than kube-proxy',
+      'at least',
+      25,
+      sync(large(start), 'holdfast'),
+    ),
+    judge(
+      'The same, against downloading the lists',
+      'at most',
+      2,
+      1 / sync(large(start), 'holdfast', ['none']),
+    ),
+    judge('Restart with nothing changed', 'at most', 0, own('restart, writes'), ' writes'),
+    judge('Agent’s peak memory at 10,000', 'at most', 150, own(peak), ' MiB'),
+    judge(
+      'Agent and maps, against kube-proxy’s process',
+      'at most',
+      0.5,
+      memory / (own(peak) * sync(large(peak), 'holdfast')),
+    ),
+  ];
+}
+
+export function targetsOf(results: Results): string {
+  return markdownTable(
+    ['Measure', 'Target', 'Result', 'Verdict'],
+    [...packetTargets(results), ...syncTargets(results)],
+  );
+}
