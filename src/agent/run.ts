@@ -2,6 +2,7 @@ import { once } from 'node:events';
 import { Registry } from 'prom-client';
 import { serveApi } from '../api/server.ts';
 import type { AgentConfig } from '../config/agent-config.ts';
+import { tuneKernel } from '../config/kernel-tuning.ts';
 import { Datapath } from '../datapath/loader/datapath.ts';
 import { registerDatapathMetrics } from '../datapath/observe/metrics.ts';
 import { log } from '../log.ts';
@@ -46,6 +47,7 @@ async function start(config: AgentConfig, signal: AbortSignal): Promise<Agent> {
   const agent = new Agent({ config, registry, store, source, datapath, tables, mirror, builtIn });
   await serveApi(agent, config.apiSocket, signal);
   await agent.health.listen();
+  await tuneKernel(config.kernelTuning);
   startTakeOver({ config, store, source, isReady: () => agent.health.problems().length === 0 });
   return agent;
 }

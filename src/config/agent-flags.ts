@@ -89,7 +89,7 @@ const FIELDLESS_FLAGS = {
     help: "API servers to try in turn, in place of the kubeconfig's",
   },
   'write-config-to': { type: text('FILE'), group, help: 'Write the configuration and exit' },
-  cleanup: { type: boolean, group, help: 'Do what "holdfast uninstall" does' },
+  cleanup: { type: boolean, group, help: 'Remove Holdfast from this node at once, and exit' },
   'init-only': { type: boolean, group, help: 'Apply the conntrack settings and exit' },
   version: { type: { ...text(''), implied: 'true' }, group, help: 'Print the version and exit' },
   // Deprecated, and kube-proxy 1.34 takes no notice of them either.

@@ -31,7 +31,7 @@ const KERNEL_TIMEOUTS: FlowTimeouts = {
 };
 
 export function mergeOptions(given: Given, file: ConfigFile | undefined): Merged {
-  const names = Object.keys(given) as (keyof Given)[];
+  const names = Object.keys(given).filter((name) => name in AGENT_FLAGS) as (keyof Given)[];
   const overridden = file
     ? names.filter((name) => name in SETTINGS && !BEATS_THE_FILE.includes(name))
     : [];
@@ -41,7 +41,7 @@ export function mergeOptions(given: Given, file: ConfigFile | undefined): Merged
     ...file?.settings,
     ...Object.fromEntries(kept.map((name) => [name, given[name]])),
   });
-  const ignored = kept.filter((name) => name in AGENT_FLAGS && 'ignored' in AGENT_FLAGS[name]);
+  const ignored = kept.filter((name) => 'ignored' in AGENT_FLAGS[name]);
   return {
     options,
     ignored: [...ignored.map((name) => `--${name}`), ...(file?.ignored ?? [])],

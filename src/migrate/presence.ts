@@ -1,7 +1,8 @@
 // Whether kube-proxy is running here. A pod cannot see the node's processes, and kube-proxy's ports
 // may be ours already, so both are tried.
 import { readdir, readFile, readlink } from 'node:fs/promises';
-import { get } from 'node:http';
+import { get, type IncomingMessage } from 'node:http';
+import { json } from 'node:stream/consumers';
 import type { ListenAddress } from '../config/agent-config.ts';
 import { HEALTHZ_PORT, METRICS_PORT } from '../config/kube-proxy-settings.ts';
 import { hasErrno } from '../errors.ts';
@@ -41,17 +42,30 @@ export async function findKubeProxyProcess(): Promise<string | undefined> {
   return undefined;
 }
 
-function isAnothersListener(hostAndPort: string): Promise<boolean> {
-  return new Promise((resolve) => {
-    const signal = AbortSignal.timeout(ANSWER_TIMEOUT_MS);
+/** True only if kube-proxy says so itself: its health body has no `status` before the first sync. */
+export async function awaitsFirstSync(): Promise<boolean> {
+  try {
+    const response = await request(`http://127.0.0.1:${HEALTHZ_PORT}/livez`);
+    return !('status' in ((await json(response)) as object));
+  } catch {
+    return false;
+  }
+}
+
+async function isAnothersListener(hostAndPort: string): Promise<boolean> {
+  try {
     // This path is counted in nobody's metrics.
-    const request = get(`http://${hostAndPort}/proxyMode`, { agent: false, signal }, (response) => {
-      resolve(response.headers.server !== SERVER_NAME);
-      response.destroy();
-    });
+    const response = await request(`http://${hostAndPort}/proxyMode`);
+    return response.destroy().headers.server !== SERVER_NAME;
+  } catch (error) {
     // Silence is a busy kube-proxy rather than none.
-    request.on('error', (error) =>
-      resolve(!hasErrno(error, 'ECONNREFUSED', 'EADDRNOTAVAIL', 'ENETUNREACH', 'EAFNOSUPPORT')),
-    );
-  });
+    return !hasErrno(error, 'ECONNREFUSED', 'EADDRNOTAVAIL', 'ENETUNREACH', 'EAFNOSUPPORT');
+  }
+}
+
+function request(url: string): Promise<IncomingMessage> {
+  const signal = AbortSignal.timeout(ANSWER_TIMEOUT_MS);
+  return new Promise((resolve, reject) =>
+    get(url, { agent: false, signal }, resolve).on('error', reject),
+  );
 }

@@ -14,6 +14,7 @@ const FILES = {
   established: 'proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established',
   closeWait: 'proc/sys/net/netfilter/nf_conntrack_tcp_timeout_close_wait',
   udp: 'proc/sys/net/netfilter/nf_conntrack_udp_timeout',
+  hostMax: 'host/proc/sys/net/netfilter/nf_conntrack_max',
   oom: 'proc/self/oom_score_adj',
 };
 const BEFORE = { max: 1000, buckets: 250, established: 432000, closeWait: 60, udp: 30, oom: 7 };
@@ -61,4 +62,12 @@ test('what cannot be set gives one warning, and the rest is set', async (t) => {
     oom: -999,
   });
   assert.equal(warn.mock.callCount(), 1);
+});
+
+test("in a container, the host's settings are used if they are mounted", async (t) => {
+  t.mock.method(log, 'warn', () => {});
+  assert.deepEqual(await tune(t, LARGE_TABLE, { max: 1, hostMax: 1 }), {
+    max: 1,
+    hostMax: 400_000,
+  });
 });

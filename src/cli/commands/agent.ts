@@ -1,10 +1,11 @@
 import { writeFile } from 'node:fs/promises';
-import { hostname } from 'node:os';
 import { AGENT_FLAGS } from '../../config/agent-flags.ts';
-import { algorithmOf } from '../../config/algorithm.ts';
-import { mergeOptions, toAgentConfig } from '../../config/resolve.ts';
+import { formatConfigFile } from '../../config/config-file.ts';
+import { tuneKernel } from '../../config/kernel-tuning.ts';
+import { loadConfig } from '../../config/load.ts';
 import { watchConfigFile } from '../../config/watch-config.ts';
 import { HoldfastError, messageOf } from '../../errors.ts';
+import { configureLog, log } from '../../log.ts';
 import { VERSION } from '../../version.ts';
 import { defineCommand, type Invocation } from '../command.ts';
 import { exitWith } from '../exit.ts';
@@ -26,44 +27,38 @@ Examples:
 async function run({ flags, given }: Invocation<typeof AGENT_FLAGS>): Promise<void> {
   if (flags.version && flags.version !== 'false') return print(`holdfast ${VERSION}`);
 
-  const path = flags.config;
-  const file = path
-    ? await (await import('../../config/read-config.ts')).readConfigFile(path)
-    : undefined;
-  const { options, ignored, overridden } = mergeOptions(given, file);
-  const config = toAgentConfig(options, {
-    hostname: hostname(),
-    bpfRoot: flags['bpf-root'],
-    apiSocket: flags['api-socket'],
-  });
-
-  const { configureLog, log } = await import('../../log.ts');
+  const { config, options, warnings, ignored, overridden } = await loadConfig(given, flags);
   configureLog(config.logging);
-  for (const warning of file?.warnings ?? []) log.warn(warning);
-  const { warning } = algorithmOf(options);
-  if (warning) log.warn(warning);
+  for (const warning of warnings) log.warn(warning);
   if (overridden.length > 0) log.warn({ flags: overridden }, '--config replaces these flags');
   if (ignored.length > 0) log.warn({ settings: ignored }, 'Ignoring settings with no meaning here');
 
-  if (options['write-config-to']) {
-    const { formatConfigFile } = await import('../../config/config-file.ts');
-    return writeFile(options['write-config-to'], formatConfigFile(options)).catch(
-      (cause: unknown) => {
-        throw new HoldfastError(
-          'environment',
-          `cannot write the configuration: ${messageOf(cause)}`,
-        );
-      },
-    );
+  if (flags['write-config-to']) return save(flags['write-config-to'], formatConfigFile(options));
+  if (flags['init-only']) return tuneKernel(config.kernelTuning);
+  if (flags.cleanup) {
+    const { handBack } = await import('../../migrate/hand-back.ts');
+    const { bpfRoot } = config;
+    const result = await handBack({
+      bpfRoot,
+      force: true,
+      drainTimeoutMs: 0,
+      onProgress: log.info.bind(log),
+    });
+    return log.info(result, 'Cleaned up');
   }
 
-  if (path) {
-    await watchConfigFile(path, () => {
-      exitWith(
-        new HoldfastError('conflict', `${path} has changed: start the agent again to apply it`),
-      );
-    });
+  if (flags.config) {
+    const message = `${flags.config} has changed: start the agent again to apply it`;
+    await watchConfigFile(flags.config, () => exitWith(new HoldfastError('conflict', message)));
   }
   const { runAgent } = await import('../../agent/run.ts');
   await runAgent(config);
+}
+
+async function save(path: string, content: string): Promise<void> {
+  try {
+    await writeFile(path, content);
+  } catch (cause) {
+    throw new HoldfastError('environment', `cannot write the configuration: ${messageOf(cause)}`);
+  }
 }
