@@ -68,9 +68,19 @@ export const COMMANDS: readonly CommandEntry[] = [
     load: () => import('./commands/link-list.ts'),
   },
   {
+    name: 'doctor',
+    summary: 'Check this node, before or after installing, and say how to fix what is wrong',
+    load: () => import('./commands/doctor.ts'),
+  },
+  {
     name: 'cleanup kube-proxy',
     summary: 'Remove what kube-proxy has left on this node',
     load: () => import('./commands/cleanup-kube-proxy.ts'),
+  },
+  {
+    name: 'uninstall',
+    summary: 'Hand Services back to kube-proxy, and remove Holdfast from this node',
+    load: () => import('./commands/uninstall.ts'),
   },
   {
     name: 'completion',

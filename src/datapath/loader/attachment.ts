@@ -10,7 +10,7 @@ import { type Direction, filterProgram, removeFilter, setFilter } from '../netli
 import { exists, namesIn, type PinFolder, writeNote } from './pins.ts';
 
 const BPF_XDP = 37;
-const BPF_TCX = { ingress: 46, egress: 47 };
+export const BPF_TCX = { ingress: 46, egress: 47 };
 /** BPF_F_BEFORE and BPF_F_AFTER, relative to nothing: first on the way in, last on the way out. */
 const TCX_ORDER = { ingress: 1 << 3, egress: 1 << 4 };
 const XDP_MODES = { generic: 1 << 1, native: 1 << 2 };

@@ -43,6 +43,13 @@ export async function filterProgram(
   return undefined;
 }
 
+/** How many filters of other people's there are. */
+export async function otherFilters(index: number, direction: Direction): Promise<number> {
+  // The kernel lists each priority's classifier too, with no handle.
+  const handles = (await listFilters(index, direction)).map((each) => tcmsg.read(each, 0).handle);
+  return handles.filter((handle) => handle !== 0 && handle !== FILTER_HANDLE).length;
+}
+
 /** Adds our filter, or swaps its program in one step. */
 export async function setFilter(
   index: number,

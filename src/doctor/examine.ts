@@ -1,0 +1,47 @@
+import type { AgentConfig } from '../config/agent-config.ts';
+import { readNetfilter } from '../migrate/netfilter.ts';
+import { checkAgent } from './agent.ts';
+import { viewCluster } from './cluster.ts';
+import { checkOtherPrograms, podBridges } from './devices.ts';
+import { failureFrom, type Finding, skipped } from './finding.ts';
+import { checkFirewall, checkKubeProxy } from './firewall.ts';
+import { checkBpffs, checkCgroup, checkKernel, checkPrivileges, checkPrograms } from './machine.ts';
+import { checkBridges, checkForwarding, checkReversePath } from './network.ts';
+
+export type Result = Finding & { readonly check: string };
+type Check = () => readonly Finding[] | Promise<readonly Finding[]>;
+
+/** Runs every check, whatever becomes of the others, and changes nothing on the node. */
+export async function examine(config: AgentConfig): Promise<Result[]> {
+  const results = await run({ kernel: checkKernel, privileges: checkPrivileges });
+  const able = results.every(({ status }) => status !== 'fail');
+  const ifAble = (check: Check): Check =>
+    able ? check : () => [skipped('not checked', 'mend the kernel or the privileges first')];
+  const [cluster, netfilter] = await Promise.all([viewCluster(config), readNetfilter()]);
+
+  return results.concat(
+    await run({
+      bpffs: () => checkBpffs(config.bpfRoot),
+      cgroup: () => checkCgroup(config.cgroupRoot),
+      programs: ifAble(checkPrograms),
+      cluster: () => cluster.findings,
+      forwarding: () => checkForwarding(cluster.services),
+      rp_filter: checkReversePath,
+      br_netfilter: async () => checkBridges(await podBridges(), netfilter),
+      'kube-proxy': ifAble(() => checkKubeProxy(netfilter, config)),
+      firewall: ifAble(() => checkFirewall(netfilter, cluster.services)),
+      tc: ifAble(() => checkOtherPrograms(config.bpfRoot)),
+      agent: ifAble(() => checkAgent(config)),
+    }),
+  );
+}
+
+async function run(checks: Readonly<Record<string, Check>>): Promise<Result[]> {
+  const all = Object.entries(checks).map(async ([name, check]) => {
+    const findings = await Promise.resolve()
+      .then(check)
+      .catch((error: unknown) => [failureFrom(error)]);
+    return findings.map((finding) => ({ check: name, ...finding }));
+  });
+  return (await Promise.all(all)).flat();
+}

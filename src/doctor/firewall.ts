@@ -1,0 +1,70 @@
+import { findAffectedRules } from '../migrate/host-rules.ts';
+import { findLeftovers } from '../migrate/leftovers.ts';
+import type { Netfilter } from '../migrate/netfilter.ts';
+import { findKubeProxy } from '../migrate/presence.ts';
+import type { AgentConfig } from '../config/agent-config.ts';
+import type { Service } from '../source/objects.ts';
+import { type Finding, ok, skipped, warning } from './finding.ts';
+
+export async function checkKubeProxy(
+  netfilter: Netfilter,
+  config: AgentConfig,
+): Promise<Finding[]> {
+  const evidence = await findKubeProxy([config.healthzAddress, config.metricsAddress]);
+  if (evidence !== undefined) {
+    return [
+      warning(
+        `kube-proxy is running: ${evidence}`,
+        'Holdfast can serve beside it; stop it once Holdfast is ready',
+      ),
+    ];
+  }
+
+  const { leftovers, unreadable, draining } = await findLeftovers(netfilter, {
+    ipvsExcludeCidrs: config.ipvsExcludeCidrs,
+  });
+  const places = new Set(leftovers.flatMap(({ place, keptBecause }) => (keptBecause ? [] : place)));
+  const findings = unreadable.map((reason) =>
+    skipped(reason, 'run as root, with that tool installed'),
+  );
+  if (places.size > 0) {
+    findings.push(
+      warning(
+        `kube-proxy has left rules in ${[...places].join(', ')}`,
+        'once Holdfast is serving, run "holdfast cleanup kube-proxy"',
+      ),
+    );
+  } else if (draining) {
+    findings.push(
+      warning(
+        'IPVS still carries connections made under kube-proxy',
+        'wait, or restart their clients',
+      ),
+    );
+  }
+  return findings.length > 0 ? findings : [ok('not running, and nothing of it is left to remove')];
+}
+
+export async function checkFirewall(
+  netfilter: Netfilter,
+  services: readonly Service[] | undefined,
+): Promise<Finding[]> {
+  const rules = await findAffectedRules(netfilter, services);
+  const findings = rules.map(({ place, rule, advice }) => warning(`${place}: ${rule}`, advice));
+  if (netfilter.unreadable.length > 0) {
+    findings.push(
+      skipped('some rules could not be read', 'run as root, with iptables and nftables installed'),
+    );
+  }
+  if (!services) {
+    findings.push(
+      skipped(
+        'rules that name Service addresses were not looked for',
+        'let doctor list the Services: see the check "cluster"',
+      ),
+    );
+  }
+  return findings.length > 0
+    ? findings
+    : [ok("no rule matches on a Service's address, a NodePort or DNAT state")];
+}
