@@ -13,6 +13,7 @@ import type { ClusterStore } from '../source/store.ts';
 const PREFIX = 'kubeproxy_sync_proxy_rules';
 const SYNC_BUCKETS = exponentialBuckets(0.001, 2, 15);
 const PROGRAMMING_BUCKETS = [
+  0,
   0.25,
   0.5,
   ...linearBuckets(1, 1, 59),
