@@ -1,13 +1,11 @@
 // Every kind of frontend carries traffic, on each of the datapath's paths.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
-import { ControlPlane, FAMILIES, Lab, TRANSPORTS } from '../lab/index.ts';
-
-const source = await ControlPlane.start();
+import { FAMILIES, Lab, TRANSPORTS } from '../lab/index.ts';
 
 // XDP leaves a packet to tc while its checksum is unfinished, as on a veth that offloads it.
 const PATHS = [
-  { name: 'by default', flags: [] },
+  { name: 'by default', flags: [], source: 'api' },
   { name: 'with checksums verified in software', flags: [], offloads: false },
   { name: 'without the short cut', flags: ['--short-cut=off'], shortCut: false },
   { name: 'with native XDP', flags: ['--xdp=native'], xdp: 'xdp', offloads: false },
@@ -19,7 +17,7 @@ const FLAVOURS = TRANSPORTS.flatMap((protocol) => FAMILIES.map((family) => [prot
 /** Many segments for TCP, and a datagram that needs no fragments. */
 const LARGE = { TCP: 300_000, UDP: 1200 };
 
-for (const { name, flags, shortCut = true, offloads, xdp } of PATHS) {
+for (const { name, flags, source = 'manifests', shortCut = true, offloads, xdp } of PATHS) {
   describe(name, () => {
     let lab, node, clients, services;
 

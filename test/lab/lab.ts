@@ -44,12 +44,17 @@ export class Lab {
   }
 
   static async start(options: LabOptions = {}): Promise<Lab> {
-    const [router, source] = await Promise.all([Router.start(), openSource(options.source)]);
+    const proxy = options.proxy ?? (process.env.LAB_PROXY as ProxyKind | undefined) ?? 'holdfast';
+    // Only Holdfast reads manifests.
+    const needsApi = options.source === 'manifests' && proxy !== 'holdfast' && proxy !== 'none';
+    const [router, source] = await Promise.all([
+      Router.start(),
+      openSource(needsApi ? 'api' : options.source),
+    ]);
     const lab = new Lab(router, source, options);
     try {
       await router.serve();
       for (let count = options.nodes ?? 2; count > 0; count--) await lab.addNode();
-      const proxy = options.proxy ?? (process.env.LAB_PROXY as ProxyKind | undefined) ?? 'holdfast';
       await lab.useProxy(proxy, options.flags);
     } catch (error) {
       await lab.stop();

@@ -12,7 +12,7 @@ export interface Difference extends Case {
 export const ALLOWED_DIFFERENCES = [
   keepsClientAddress,
   refusesNodeWithoutEndpoints,
-  leavesIPv6LoopbackAlone,
+  ignoresUnservedLoopback,
   answersWithinBridge,
 ];
 
@@ -40,13 +40,10 @@ function refusesNodeWithoutEndpoints({
   );
 }
 
-/** Neither proxy serves NodePorts on ::1, but kube-proxy's rule for an empty Local set drops there. */
-function leavesIPv6LoopbackAlone({ frontend, family, kubeProxy, holdfast }: Difference): boolean {
+/** kube-proxy's drop for an empty Local set also covers addresses that serve no NodePorts. */
+function ignoresUnservedLoopback({ frontend, kubeProxy, holdfast }: Difference): boolean {
   return (
-    frontend === 'localhost' &&
-    family === 'IPv6' &&
-    kubeProxy.verdict === 'dropped' &&
-    holdfast.verdict === 'refused'
+    frontend === 'localhost' && kubeProxy.verdict === 'dropped' && holdfast.verdict === 'refused'
   );
 }
 

@@ -5,6 +5,9 @@ import type { Command, Daemon, Exit } from '../process.ts';
 export type KubeProxyMode = 'iptables' | 'nftables';
 export type ProxyKind = 'holdfast' | KubeProxyMode | 'none';
 
+/** kube-proxy refuses an empty value, so this stands for leaving the flag out. */
+const NO_CLUSTER_CIDR = '--cluster-cidr=';
+
 /** A Service proxy on one node. Stopping it leaves in the kernel whatever it put there. */
 export abstract class ProxyProcess {
   /** The latest run, for its output and its exit status. */
@@ -35,11 +38,13 @@ export abstract class ProxyProcess {
       ...this.command(),
       ...this.node.source.flags,
       `--hostname-override=${this.node.name}`,
-      `--cluster-cidr=${both(CLUSTER_CIDRS).join(',')}`,
+      ...(flags.includes(NO_CLUSTER_CIDR)
+        ? []
+        : [`--cluster-cidr=${both(CLUSTER_CIDRS).join(',')}`]),
       // These two would otherwise change settings of the whole machine, or need more privilege.
       '--conntrack-max-per-core=0',
       '--oom-score-adj=0',
-      ...flags,
+      ...flags.filter((flag) => flag !== NO_CLUSTER_CIDR),
     ];
     return (this.daemon = this.node.spawn(command, { name: `${this.node.name}-${this.#name}` }));
   }
