@@ -175,7 +175,7 @@ export class ApiSource implements Source {
     for (const [old, time] of this.#warnedAt) {
       if (clock.now() - time > REPEAT_WARNING_MS) this.#warnedAt.delete(old);
     }
-    const kind = cause.replace(/\d{4,}/g, '');
+    const kind = cause.replace(/(?<!answered )\b\d+/g, '');
     if (this.#warnedAt.has(kind)) return;
     this.#warnedAt.set(kind, clock.now());
     log.warn({ cause }, 'Cannot follow the API; retrying');
