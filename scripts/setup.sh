@@ -8,11 +8,15 @@ BUILD_PACKAGES='clang-19 cmake g++ libbpf-dev llvm-19 make'
 DEMO_PACKAGES='bpftool conntrack ethtool iproute2 nftables procps util-linux'
 TEST_PACKAGES='clang-format-19 clang-tidy-19 containernetworking-plugins etcd-server
   ipset iptables openssl socat'
-FULL_PACKAGES='ipvsadm'
+FULL_PACKAGES='buildah busybox-static git ipvsadm kmod mmdebstrap qemu-system-x86 systemd xz-utils'
+# Debian's containerd would displace Docker's.
+command -v containerd >/dev/null || FULL_PACKAGES="$FULL_PACKAGES containerd runc"
 
 # Each program that the tests run, and the conda-forge package that has it.
 TOOLS='kube-apiserver:kubernetes-server=1.34.3 kube-proxy:kubernetes-node=1.34.3
-  kubeadm:kubernetes-server=1.34.3 kubectl:kubernetes-client=1.34.3 coredns:coredns grpcurl:grpcurl'
+  kubeadm:kubernetes-server=1.34.3 kubectl:kubernetes-client=1.34.3 coredns:coredns grpcurl:grpcurl
+  helm:kubernetes-helm kubelet:kubernetes-node=1.34.3 kube-scheduler:kubernetes-server=1.34.3
+  kube-controller-manager:kubernetes-server=1.34.3'
 TOOLS_PREFIX="$PWD/.cache/tools"
 
 fail() {

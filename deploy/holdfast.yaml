@@ -1,0 +1,122 @@
+# Runs Holdfast on every node. See docs/install.md.
+# Written by scripts/render-manifests.sh from deploy/chart.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: holdfast
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: holdfast
+---
+# The role that Kubernetes itself keeps for kube-proxy.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: holdfast
+  labels:
+    app.kubernetes.io/name: holdfast
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: system:node-proxier
+subjects:
+  - kind: ServiceAccount
+    name: holdfast
+    namespace: kube-system
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: holdfast
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: holdfast
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: holdfast
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: holdfast
+    spec:
+      serviceAccountName: holdfast
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      securityContext:
+        seccompProfile: { type: RuntimeDefault }
+        appArmorProfile: { type: Unconfined }
+        seLinuxOptions: { type: spc_t }
+      containers:
+        - name: agent
+          image: holdfast:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [start-agent]
+          args:
+            - --hostname-override=$(NODE_NAME)
+            # Port 10256 is kube-proxy's for as long as it runs, so the probes use another.
+            - --probe-bind-address=127.0.0.1:10266
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: { fieldPath: spec.nodeName }
+          startupProbe:
+            httpGet: { host: 127.0.0.1, port: 10266, path: /livez }
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: { host: 127.0.0.1, port: 10266, path: /livez }
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: { host: 127.0.0.1, port: 10266, path: /readyz }
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources:
+            requests:
+              cpu: 50m
+              memory: 256Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext: # docs/privileges.md gives the reason for each line.
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN, NET_RAW, SYS_ADMIN]
+          volumeMounts:
+            - { name: bpf, mountPath: /sys/fs/bpf }
+            - { name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true }
+            - { name: state, mountPath: /var/lib/holdfast }
+            - { name: run, mountPath: /run/holdfast }
+            - { name: xtables-lock, mountPath: /run/xtables.lock }
+            - { name: net-sysctls, mountPath: /host/proc/sys/net }
+            - { name: config, mountPath: /etc/holdfast, readOnly: true }
+            - { name: kube-proxy-config, mountPath: /etc/kube-proxy, readOnly: true }
+      volumes:
+        - name: bpf
+          hostPath: { path: "/sys/fs/bpf", type: Directory }
+        - name: cgroup
+          hostPath: { path: "/sys/fs/cgroup", type: Directory }
+        - name: state
+          hostPath: { path: "/var/lib/holdfast", type: DirectoryOrCreate }
+        - name: run
+          hostPath: { path: "/run/holdfast", type: DirectoryOrCreate }
+        - name: xtables-lock
+          hostPath: { path: /run/xtables.lock, type: FileOrCreate }
+        - name: net-sysctls
+          hostPath: { path: /proc/sys/net, type: Directory }
+        - name: config
+          configMap: { name: holdfast, optional: true }
+        - name: kube-proxy-config
+          configMap: { name: kube-proxy, optional: true }

@@ -1,0 +1,106 @@
+# Hands every node back to kube-proxy, which must be running. See docs/install.md.
+# Written by scripts/render-manifests.sh from deploy/chart.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: holdfast
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: holdfast
+---
+# The role that Kubernetes itself keeps for kube-proxy.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: holdfast
+  labels:
+    app.kubernetes.io/name: holdfast
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: system:node-proxier
+subjects:
+  - kind: ServiceAccount
+    name: holdfast
+    namespace: kube-system
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: holdfast
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: holdfast
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: holdfast
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: holdfast
+    spec:
+      serviceAccountName: holdfast
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      securityContext:
+        seccompProfile: { type: RuntimeDefault }
+        appArmorProfile: { type: Unconfined }
+        seLinuxOptions: { type: spc_t }
+      terminationGracePeriodSeconds: 1
+      initContainers:
+        - name: uninstall
+          image: holdfast:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [holdfast, uninstall]
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext: # docs/privileges.md gives the reason for each line.
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN, NET_RAW, SYS_ADMIN]
+          volumeMounts:
+            - { name: bpf, mountPath: /sys/fs/bpf }
+            - { name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true }
+            - { name: state, mountPath: /var/lib/holdfast }
+            - { name: run, mountPath: /run/holdfast }
+            - { name: xtables-lock, mountPath: /run/xtables.lock }
+            - { name: net-sysctls, mountPath: /host/proc/sys/net }
+            - { name: config, mountPath: /etc/holdfast, readOnly: true }
+            - { name: kube-proxy-config, mountPath: /etc/kube-proxy, readOnly: true }
+      containers:
+        # A ready pod means a clean node.
+        - name: done
+          image: holdfast:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [sleep, infinity]
+          securityContext:
+            capabilities:
+              drop: [ALL]
+      volumes:
+        - name: bpf
+          hostPath: { path: "/sys/fs/bpf", type: Directory }
+        - name: cgroup
+          hostPath: { path: "/sys/fs/cgroup", type: Directory }
+        - name: state
+          hostPath: { path: "/var/lib/holdfast", type: DirectoryOrCreate }
+        - name: run
+          hostPath: { path: "/run/holdfast", type: DirectoryOrCreate }
+        - name: xtables-lock
+          hostPath: { path: /run/xtables.lock, type: FileOrCreate }
+        - name: net-sysctls
+          hostPath: { path: /proc/sys/net, type: Directory }
+        - name: config
+          configMap: { name: holdfast, optional: true }
+        - name: kube-proxy-config
+          configMap: { name: kube-proxy, optional: true }

@@ -1,0 +1,85 @@
+// The chart and the manifests, against a real API server. test/slow/ runs them on a kubelet.
+import assert from 'node:assert/strict';
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { test } from 'node:test';
+import { AGENT_FLAGS } from '../../src/config/agent-flags.ts';
+import { parseConfigFile } from '../../src/config/config-file.ts';
+import { parseFlags } from '../../src/config/flags.ts';
+import { VERSION } from '../../src/version.ts';
+import { attempt, ControlPlane, PROJECT_ROOT, run, scratchDirectory } from '../lab/index.ts';
+
+const DEPLOY = join(PROJECT_ROOT, 'deploy');
+const plane = await ControlPlane.start();
+const env = {
+  KUBECONFIG: plane.kubeconfig(plane.url, plane.accounts.adminToken),
+  HOME: scratchDirectory('home'),
+};
+const kubectl = (...args) => run(['kubectl', '--namespace=kube-system', ...args], { env });
+const get = async (what) => JSON.parse(await kubectl('get', what, '--output=json'));
+const install = (...flags) => [
+  ...['helm', 'upgrade', '--install', '--reset-values', '--namespace=kube-system'],
+  ...['holdfast', join(DEPLOY, 'chart'), ...flags],
+];
+
+test('the manifests are what the chart renders (scripts/render-manifests.sh renews them)', async () => {
+  const rendered = scratchDirectory('rendered');
+  await run(['sh', join(PROJECT_ROOT, 'scripts/render-manifests.sh'), rendered], { env });
+  for (const name of ['holdfast.yaml', 'uninstall.yaml']) {
+    const [shipped, fresh] = [DEPLOY, rendered].map((at) => readFileSync(join(at, name), 'utf8'));
+    assert.equal(shipped, fresh);
+    assert.ok(shipped.includes(`image: holdfast:${VERSION}\n`));
+    await kubectl('apply', '--dry-run=server', '--warnings-as-errors', '-f', join(DEPLOY, name));
+  }
+});
+
+test('the chart warns when it cannot find the API server, and else finds it', async () => {
+  assert.match(await run(install(), { env }), /real address was not found/);
+
+  const kubeconfig = JSON.stringify({
+    clusters: [{ cluster: { server: 'https://api.lab.test' } }],
+  });
+  const metadata = { name: 'cluster-info', namespace: 'kube-public' };
+  await plane.api.apply({ apiVersion: 'v1', kind: 'ConfigMap', metadata, data: { kubeconfig } });
+  assert.doesNotMatch(await run(install(), { env }), /not found/);
+  assert.deepEqual((await get('configmap/holdfast')).data, {
+    'api-servers': 'https://api.lab.test',
+  });
+});
+
+test("the agent's account may do what kube-proxy's may, and no more", async () => {
+  const rightsOf = async (user) =>
+    new Set((await kubectl('auth', 'can-i', '--list', `--as=${user}`)).split(/ *\n/));
+  const words = (rights) => [...rights].map((line) => line.replace(/ +/g, ' '));
+  const [ours, anyAccount, kubeProxy] = await Promise.all(
+    ['serviceaccount:kube-system:holdfast', 'serviceaccount:kube-system:other', 'kube-proxy'].map(
+      async (user) => words(await rightsOf(`system:${user}`)),
+    ),
+  );
+  assert.ok(ours.some((line) => line.startsWith('endpointslices')));
+  assert.deepEqual(new Set(ours), new Set([...anyAccount, ...kubeProxy]));
+});
+
+test('values reach the agent as flags and a file that it accepts, and restart it', async () => {
+  const before = (await get('daemonset/holdfast')).spec.template.metadata.annotations;
+  const values = {
+    apiServers: ['https://192.0.2.1:6443', 'https://192.0.2.2:6443'],
+    config: { clusterCIDR: '10.244.0.0/16', conntrack: { min: 1048576 } },
+    extraArgs: ['--xdp=native'],
+  };
+  await run(install('--values=-'), { env, input: JSON.stringify(values) });
+
+  const { data } = await get('configmap/holdfast');
+  assert.equal(data['api-servers'], values.apiServers.join(','));
+  const file = parseConfigFile('config.conf', data['config.conf']);
+  assert.deepEqual([file.warnings, file.settings['conntrack-min']], [[], 1048576]);
+  const { metadata, spec } = (await get('daemonset/holdfast')).spec.template;
+  assert.equal(parseFlags(AGENT_FLAGS, spec.containers[0].args).given.xdp, 'native');
+  assert.notDeepEqual(metadata.annotations, before);
+});
+
+test('a misspelt value is refused by name', async () => {
+  const { status, stderr } = await attempt(install('--set=apiServer=https://192.0.2.1'), { env });
+  assert.notEqual(status, 0);
+  assert.match(stderr, /apiServer/);
+});
