@@ -22,12 +22,15 @@ export interface Segment {
   hops?: number;
   /** Eight-byte units of IPv4 options, or that many IPv6 extension headers. */
   extras?: number;
+  /** The types of more IPv6 extension headers, to go before those. */
+  extensions?: number[];
   mayFragment?: boolean;
 }
 
 interface Network {
   hops?: number;
   extras?: number;
+  extensions?: number[];
   mayFragment?: boolean;
   fragment?: { id: number; offset: number; more: boolean };
 }
@@ -37,7 +40,7 @@ const bytesOf = (address: string) => addressBytes(address).subarray(isIPv6(addre
 const be16 = (value: number) => Buffer.from([value >> 8, value]);
 const be32 = (value: number) => Buffer.concat([be16(value >>> 16), be16(value)]);
 
-function sum(...parts: Buffer[]) {
+export function sum(...parts: Buffer[]) {
   const bytes = Buffer.concat([...parts, Buffer.alloc(1)]);
   let total = 0;
   for (let i = 0; i + 1 < bytes.length; i += 2) total += bytes.readUInt16BE(i);
@@ -45,7 +48,7 @@ function sum(...parts: Buffer[]) {
   return total;
 }
 
-function crc32c(bytes: Buffer) {
+export function crc32c(bytes: Buffer) {
   let crc = 0xffffffff;
   for (const byte of bytes) {
     crc ^= byte;
@@ -54,7 +57,7 @@ function crc32c(bytes: Buffer) {
   return ~crc >>> 0;
 }
 
-function pseudoHeader(from: string, to: string, protocol: number, length: number) {
+export function pseudoHeader(from: string, to: string, protocol: number, length: number) {
   return Buffer.concat([bytesOf(from), bytesOf(to), be16(protocol), be16(length)]);
 }
 
@@ -84,6 +87,7 @@ function ipv6(from: string, to: string, protocol: number, body: Buffer, network:
   };
   if (fragment) prepend(44, [be16(fragment.offset | Number(fragment.more)), be32(fragment.id)]);
   for (let i = 0; i < extras; i++) prepend(60, [Buffer.from([1, 4, 0, 0, 0, 0])]);
+  for (const type of [...(network.extensions ?? [])].reverse()) prepend(type, [Buffer.alloc(6)]);
   const start = [be32(0x60000000), be16(rest.length), Buffer.from([next, hops])];
   return Buffer.concat([...start, bytesOf(from), bytesOf(to), rest]);
 }

@@ -1,5 +1,8 @@
 // Conditions that a test puts the lab under, and the kernel's own counts of what happened.
 import type { TestContext } from 'node:test';
+import type { Scene } from '../differential/scene.ts';
+import type { Host } from '../host.ts';
+import { disableOffloads } from '../links.ts';
 import type { Namespace } from '../namespace.ts';
 import type { LabNode } from '../node.ts';
 
@@ -24,16 +27,44 @@ export async function addRules(
 }
 
 /**
- * Takes the network's rules away until the test ends. With no rule to ask for it, the kernel neither
- * tracks connections nor reassembles what it forwards.
+ * Takes the network's rules away for good. With no rule to ask for it, the kernel neither tracks
+ * connections nor reassembles what it forwards.
  */
-export async function stopConntrack(t: TestContext, nodes: readonly LabNode[]): Promise<void> {
+export async function stopConntrack(nodes: readonly LabNode[]): Promise<void> {
   for (const node of nodes) {
-    const rules = await node.run(['nft', 'list', 'table', 'inet', 'cni']);
     await node.nft('delete table inet cni');
     await node.run(['conntrack', '--flush']);
-    t.after(() => node.nft(rules));
   }
+}
+
+/** Restarts the node's proxy, whichever it is. What it has put in the kernel stays. */
+export async function restartProxy(node: LabNode, flags?: readonly string[]): Promise<void> {
+  const proxy = node.holdfast.running ? node.holdfast : node.kubeProxy;
+  await proxy.stop();
+  await proxy.start(flags);
+}
+
+export function hostsOf({ clients, backends }: Scene): Host[] {
+  return [...new Set([...Object.values(clients), ...Object.values(backends)])];
+}
+
+/** From now on, each packet reaches the node with its checksum finished. */
+export async function finishChecksums(scene: Scene): Promise<void> {
+  const { router } = scene.lab;
+  await disableOffloads([router, router.portOf([scene.node, 'eth0'])]);
+  await Promise.all(hostsOf(scene).map((host) => disableOffloads([host, 'eth0'])));
+}
+
+/** XDP leaves a packet to tc while its checksum is unfinished. */
+export async function useXdp(scene: Scene): Promise<void> {
+  await Promise.all([finishChecksums(scene), restartProxy(scene.node, ['--xdp=native'])]);
+}
+
+/** How many frames the node's uplink has sent back out from XDP. */
+export async function sentByXdp(node: LabNode): Promise<number> {
+  const statistics = await node.run(['ethtool', '--statistics', 'eth0']);
+  const queues = [...statistics.matchAll(/rx_queue_\d+_xdp_tx: (\d+)/g)];
+  return queues.reduce((sum, [, frames]) => sum + Number(frames), 0);
 }
 
 /** The sum of the host's protocol counters whose names match, such as `/InCsumErrors$/`. */

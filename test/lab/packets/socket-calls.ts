@@ -59,7 +59,11 @@ export const socketCalls = {
   closeUdp: (handle: number): void => void opened(handle).socket.close(),
 
   /** Connects a socket, and returns what `getpeername` says. */
-  async peerName({ protocol, address, port }: Target): Promise<{ address?: string; port?: number }> {
+  async peerName({
+    protocol,
+    address,
+    port,
+  }: Target): Promise<{ address?: string; port?: number }> {
     if (protocol === 'TCP') {
       const socket = connect({ host: address, port });
       await once(socket, 'connect');

@@ -7,6 +7,7 @@ import type { Host } from '../host.ts';
 import { Lab, type LabOptions } from '../lab.ts';
 import type { ExposeOptions, LabService } from '../service.ts';
 import { type Outcome, type Target, type Transport, TRANSPORTS } from '../traffic/types.ts';
+import type { Ends } from './read.ts';
 
 export interface Way {
   readonly name: string;
@@ -87,4 +88,29 @@ export async function checkEach<T extends { name: string }>(
 export function assertResult(outcome: Outcome, expected: string, what = 'the request'): void {
   const seen = JSON.stringify(outcome);
   assert.equal(resultOf(outcome), expected, `${what} should give ${expected}, not ${seen}`);
+}
+
+// Below the NodePorts and the ephemeral range, so that nothing else has them.
+let lastPort = 20_000;
+
+export function freshPort(): number {
+  return ++lastPort;
+}
+
+/** The ends of a new flow that goes this way, for packets made by hand. */
+export function freshEnds({ from, family, target }: Omit<Way, 'service'>): Ends {
+  return { from: [from.address[family], freshPort()], to: [target.address, target.port] };
+}
+
+/** One way for each kind of client, since hand-made packets have no socket to tell them apart. */
+export function rawWaysTo(scene: Scene, service: LabService, protocol: Transport = 'UDP'): Way[] {
+  return waysTo(scene, service, [protocol]).filter(
+    ({ unconnected, name }) => !unconnected && !name.includes('load balancer'),
+  );
+}
+
+/** Exposes each of the scene's backends as a Service that is named after it. */
+export function exposeEach(scene: Scene): Promise<LabService[]> {
+  const hosts = Object.values(scene.backends);
+  return Promise.all(hosts.map((host) => exposeGuarded(scene, host.name, { backends: [host] })));
 }
