@@ -40,10 +40,6 @@ export function warningRows(warnings: readonly Warning[]): Cell[][] {
   );
 }
 
-export function counted(count: number | bigint, noun: string): string {
-  return `${String(count)} ${noun}${Number(count) === 1 ? '' : 's'}`;
-}
-
 export function formatFrontend({ address, port }: Frontend): string {
   return Object.values(WILDCARD).includes(address) ? `*:${port}` : joinHostPort(address, port);
 }

@@ -5,8 +5,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { pino } from 'pino';
 import { Registry } from 'prom-client';
 import type { AgentConfig } from '../config/agent-config.ts';
+import { counted } from '../counted.ts';
 import { messageOf } from '../errors.ts';
-import { count } from '../migrate/plan.ts';
 import type { Service } from '../source/objects.ts';
 import { openSource } from '../source/open.ts';
 import type { Source } from '../source/source.ts';
@@ -75,7 +75,7 @@ function judge(config: AgentConfig, source: Source, store: ClusterStore): Cluste
         : 'correct the file';
     return { findings: [failure(`cannot list ${location}: ${lastError ?? 'no answer'}`, fix)] };
   }
-  const findings = [ok(`listed ${count(store.services.size, 'Service')} from ${location}`)];
+  const findings = [ok(`listed ${counted(store.services.size, 'Service')} from ${location}`)];
   if (kind === 'api' && !store.node) {
     findings.push(
       warning(

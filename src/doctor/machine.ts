@@ -2,6 +2,7 @@
 import { existsSync } from 'node:fs';
 import { release } from 'node:os';
 import { join } from 'node:path';
+import { counted } from '../counted.ts';
 import { builtFile } from '../datapath/kernel/addon.ts';
 import { BpfObject, closeObject } from '../datapath/kernel/object.ts';
 import { loadGeneration } from '../datapath/loader/load.ts';
@@ -13,7 +14,6 @@ import {
   requirePrivileges,
 } from '../datapath/loader/preflight.ts';
 import { planSuccession } from '../datapath/loader/succession.ts';
-import { count } from '../migrate/plan.ts';
 import { failure, type Finding, ok, warning } from './finding.ts';
 
 /** The trial does not need the memory of a real table. */
@@ -67,5 +67,5 @@ export async function checkPrograms(): Promise<Finding[]> {
   const fresh = planSuccession(object.description.maps, {}, TRIAL_FLOWS, {});
   const loaded = await loadGeneration(object, TRIAL_FLOWS, undefined, fresh);
   closeObject(loaded);
-  return [ok(`the kernel accepts all ${count(loaded.programs.size, 'program')}`)];
+  return [ok(`the kernel accepts all ${counted(loaded.programs.size, 'program')}`)];
 }

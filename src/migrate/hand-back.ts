@@ -1,6 +1,7 @@
 // The take-over in reverse: leave new connections to kube-proxy, wait for ours to end, then detach.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { formatDuration } from '../config/duration.ts';
+import { counted } from '../counted.ts';
 import { PinnedDatapath } from '../datapath/loader/pinned.ts';
 import { requireThisNetns } from '../datapath/loader/generation.ts';
 import { exists, PinFolder } from '../datapath/loader/pins.ts';
@@ -13,7 +14,6 @@ import { isProbe } from '../model/probe-ports.ts';
 import { type Family, familyOf } from '../net/address.ts';
 import { type Netfilter, readNetfilter } from './netfilter.ts';
 import { isKubeProxyTable, listNftTables, NFT_FAMILIES, removeKeepNatTables } from './nftables.ts';
-import { count } from './plan.ts';
 import { awaitsFirstSync, findKubeProxy } from './presence.ts';
 
 const POLL_MS = 500;
@@ -138,7 +138,7 @@ async function drain(
     if (performance.now() < nextReport) continue;
     nextReport = performance.now() + PROGRESS_MS;
     const left = formatDuration(Math.ceil(leftMs / 1000) * 1000);
-    onProgress(`Waiting for ${count(open, 'connection')} to end, for at most ${left}`);
+    onProgress(`Waiting for ${counted(open, 'connection')} to end, for at most ${left}`);
   }
 }
 

@@ -1,4 +1,5 @@
 // Decides which of kube-proxy's iptables chains go, and writes the one transaction that removes them.
+import { counted } from '../counted.ts';
 import {
   foreignRules,
   HASHED_CHAIN,
@@ -7,7 +8,7 @@ import {
   type RuleSet,
   type Table,
 } from './iptables-rules.ts';
-import { type CleanupPlan, count, type Leftover, type ProxyMode } from './plan.ts';
+import { type CleanupPlan, type Leftover, type ProxyMode } from './plan.ts';
 
 interface Reprieve {
   readonly because: string;
@@ -85,7 +86,7 @@ function planTable(
   const removed = [
     ...ownJumps.map(({ chain, target = '' }) => `jump from ${chain} to ${target}`),
     ...deleted.filter((chain) => !HASHED_CHAIN.test(chain)).map((chain) => `chain ${chain}`),
-    ...(hashed > 0 ? [`${count(hashed, 'chain')} of Services and endpoints`] : []),
+    ...(hashed > 0 ? [`${counted(hashed, 'chain')} of Services and endpoints`] : []),
     ...emptied.map((chain) => `rules of ${chain}`),
     ...trimmed.map(({ chain, number }) => `rule ${number} of ${chain}`),
   ];

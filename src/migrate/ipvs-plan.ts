@@ -1,10 +1,11 @@
 // An IPVS connection dies with its virtual server, and gets no packets unless its address is local.
 // So each server and address goes only once it is idle, and the ipsets, which tell kube-proxy's
 // servers from other people's, go last.
+import { counted } from '../counted.ts';
 import { type Address, familyOf, joinHostPort } from '../net/address.ts';
 import { type Cidr, cidrContains } from '../net/cidr.ts';
 import { IPVS_DEVICE, type IpvsState, serverKey, type VirtualServer } from './ipvs-state.ts';
-import { type CleanupPlan, combine, count, NOTHING } from './plan.ts';
+import { type CleanupPlan, combine, NOTHING } from './plan.ts';
 import type { ToolCall } from './tools.ts';
 
 const IN_USE = 'connections made under kube-proxy are still open';
@@ -47,7 +48,7 @@ export function planIpvs(
   const names = [...state.ipsets.keys()];
   const spare = busy.length > 0 ? [] : names.filter((name) => !usedSets.includes(name));
   const kept = names.length - spare.length;
-  const servers = (amount: number): string => count(amount, 'virtual server');
+  const servers = (amount: number): string => counted(amount, 'virtual server');
 
   return combine([
     planDevice(state.deviceAddresses, busy),
@@ -55,13 +56,17 @@ export function planIpvs(
     busy.length > 0 ? keeping('IPVS', servers(busy.length), IN_USE) : NOTHING,
     removal(
       'ipset',
-      count(spare.length, 'set'),
+      counted(spare.length, 'set'),
       'ipset',
       ['restore'],
       spare.map((name) => `destroy ${name}`),
     ),
     kept > 0
-      ? keeping('ipset', count(kept, 'set'), busy.length > 0 ? IN_USE : 'rules that stay use them')
+      ? keeping(
+          'ipset',
+          counted(kept, 'set'),
+          busy.length > 0 ? IN_USE : 'rules that stay use them',
+        )
       : NOTHING,
   ]);
 }
@@ -80,7 +85,7 @@ function planDevice(
   const remove = (address: Address): string =>
     `address delete ${address}/${familyOf(address) === 'IPv4' ? 32 : 128} dev ${IPVS_DEVICE}`;
   return combine([
-    ip(count(spare.length, 'address', 'addresses'), spare.map(remove)),
+    ip(counted(spare.length, 'address', 'addresses'), spare.map(remove)),
     keeping(IPVS_DEVICE, 'the device', IN_USE),
   ]);
 }

@@ -25,8 +25,3 @@ export function combine(plans: readonly CleanupPlan[]): CleanupPlan {
     calls: plans.flatMap(({ calls }) => calls),
   };
 }
-
-/** `1 chain`, `2 chains`. */
-export function count(amount: number, noun: string, plural = `${noun}s`): string {
-  return `${amount} ${amount === 1 ? noun : plural}`;
-}

@@ -1,6 +1,7 @@
 // `--take-over=auto`: removes kube-proxy's rules once it has gone and Holdfast can do without them.
 import { setTimeout } from 'node:timers/promises';
 import type { AgentConfig } from '../config/agent-config.ts';
+import { counted } from '../counted.ts';
 import { messageOf } from '../errors.ts';
 import { log } from '../log.ts';
 import type { Source } from '../source/source.ts';
@@ -8,7 +9,6 @@ import type { ClusterStore } from '../source/store.ts';
 import { findAffectedRules } from './host-rules.ts';
 import { findLeftovers, type Leftovers, removeLeftovers } from './leftovers.ts';
 import { type Netfilter, readNetfilter } from './netfilter.ts';
-import { count } from './plan.ts';
 import { findKubeProxy, findKubeProxyProcess } from './presence.ts';
 
 const POLL_MS = 500;
@@ -111,7 +111,7 @@ class TakeOver {
     for (const rule of rules.slice(0, MOST_RULES_LOGGED)) {
       log.warn(rule, 'A firewall rule no longer matches Service traffic');
     }
-    const note = `"holdfast doctor" lists ${count(rules.length, 'firewall rule')} that Service traffic no longer matches`;
+    const note = `"holdfast doctor" lists ${counted(rules.length, 'firewall rule')} that Service traffic no longer matches`;
     this.#deps.source.report({ type: 'Warning', reason: 'HostRulesAffected', note });
   }
 }

@@ -4,8 +4,9 @@ import {
   type GetStatusResponse,
   GetStatusResponseSchema,
 } from '../../api/gen/holdfast/v1/status_pb.ts';
+import { counted } from '../../counted.ts';
 import { defineCommand, JSON_FLAG } from '../command.ts';
-import { counted, jsonOf, labelled, printSections, type Section } from '../report.ts';
+import { jsonOf, labelled, printSections, type Section } from '../report.ts';
 import { printJson } from '../output.ts';
 
 export default defineCommand({

@@ -1,6 +1,6 @@
 import { boolean, duration } from '../../config/values.ts';
+import { counted } from '../../counted.ts';
 import { handBack } from '../../migrate/hand-back.ts';
-import { count } from '../../migrate/plan.ts';
 import { defineCommand, JSON_FLAG } from '../command.ts';
 import { print, printJson, warn } from '../output.ts';
 
@@ -29,7 +29,7 @@ It is safe to interrupt: run it again to finish, or start the agent to go back t
     if (flags.json) return printJson(result);
     if (!result.removed) return print(`Nothing of Holdfast's is pinned in ${flags['bpf-root']}.`);
     const cut = result.connectionsCut
-      ? `, cutting ${count(result.connectionsCut, 'connection')}`
+      ? `, cutting ${counted(result.connectionsCut, 'connection')}`
       : '';
     await print(`Removed Holdfast from this node${cut}.`);
   },
