@@ -27,7 +27,11 @@ export function* turns(session: Session, ...all: Contender[]): Generator<Contend
 export async function compile(source: string): Promise<string> {
   const program = join(scratchDirectory('bench'), 'program');
   const path = join(PROJECT_ROOT, 'bench', source);
-  await run(['gcc', '-O2', '-Wall', '-Wextra', '-Werror', '-o', program, path]);
+  const multiarch = (await run(['gcc', '-print-multiarch'])).trim();
+  const compiler = source.endsWith('.bpf.c')
+    ? ['clang-19', '-target', 'bpf', '-c', '-idirafter', `/usr/include/${multiarch}`]
+    : ['gcc'];
+  await run([...compiler, '-O2', '-Wall', '-Wextra', '-Werror', '-o', program, path]);
   return program;
 }
 

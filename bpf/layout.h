@@ -318,6 +318,13 @@ struct tcp_progress {
   __u32 acknowledged;
 };
 
+struct udp_progress {
+  // For a flow to the stand-in address, the seal of the frontend that it stands for.
+  __u32 stand_in_label;
+  // The value of `member_removals` when the backend was last found to be a member.
+  __u32 removals_seen;
+};
+
 struct connection {
   // Zero for a flow that is no Service's, and is only here because its port clashed.
   port_id id;
@@ -326,13 +333,28 @@ struct connection {
   struct backend backend;
   // With `wire_port`, the source on the wire; unset until the first packet leaves.
   struct address wire_source;
-  // Client first. A stand-in flow keeps the seal of its frontend in the first `next`.
-  struct tcp_progress progress[2];
+  union {
+    // TCP and SCTP; the client first.
+    struct tcp_progress progress[2];
+    struct udp_progress udp;
+  };
   enum flow_marks marks[2];
   // Whether `traffic` has counted it as a connection.
   __u8 counted;
   // Tells it from an earlier flow under the same key.
   __u8 serial;
+};
+
+// Where the short cut last sent the packets that match an entry.
+struct hop {
+  instant looked_up;
+  __u32 ifindex;
+  // The destination, then the source, as in an Ethernet header.
+  __u8 link_addresses[12];
+  // The longest packet that is known to fit.
+  __u32 length;
+  // XDP can transmit there.
+  __u32 takes_xdp;
 };
 
 // A later layout may only add fields at the end: see flow/table.h.
@@ -352,6 +374,7 @@ struct flow {
     // Every other role
     struct tuple owner;
   };
+  struct hop hop;
 #ifdef TEST_NEXT_LAYOUT
   __u64 added_in_next_layout;
 #endif

@@ -32,6 +32,8 @@ MAP(services, HASH, struct frontend_key, struct frontend, 1 << 14, BPF_F_NO_PREA
 MAP(ports, HASH, struct port_key, struct port, 1 << 14, BPF_F_NO_PREALLOC);
 MAP(backends, HASH, struct slot_key, struct slot, 1 << 16, BPF_F_NO_PREALLOC);
 MAP(members, HASH, struct member_key, struct member, 1 << 14, BPF_F_NO_PREALLOC);
+// The agent adds one after it removes members, so that a UDP flow need not look each time.
+MAP(member_removals, ARRAY, __u32, struct counter, 1, 0);
 MAP(schedules, HASH, struct schedule_key, struct schedule_page, 1 << 12, BPF_F_NO_PREALLOC);
 MAP(source_ranges, LPM_TRIE, struct range_key, struct range, 1 << 20, BPF_F_NO_PREALLOC);
 MAP(names, HASH, struct port_key, struct port_name, 1 << 14, BPF_F_NO_PREALLOC);

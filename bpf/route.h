@@ -41,17 +41,3 @@ SUBPROGRAM int device_towards(struct __sk_buff *skb, const struct tuple *tuple, 
     return 0;
   return (int)route.ifindex;
 }
-
-// The kernel checks that a neighbour is still there only when it sends to it. Short-cut packets
-// bypass that, so about one a second for each next hop is handed to the neighbour subsystem.
-enum { NEIGHBOUR_BUCKETS = 1024 };
-MAP(neighbour_uses, ARRAY, __u32, struct moment, NEIGHBOUR_BUCKETS, 0);
-
-INLINE struct moment *last_neighbour_use(const struct bpf_fib_lookup *route) {
-  __u32 low_bytes = route->dmac[3] << 16 | route->dmac[4] << 8 | route->dmac[5];
-  return array_element(&neighbour_uses, low_bytes % (NEIGHBOUR_BUCKETS - 3));
-}
-
-INLINE bool neighbour_is_due(const struct moment *last_use) {
-  return older_than(last_use->at, SECOND);
-}

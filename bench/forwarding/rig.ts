@@ -133,6 +133,15 @@ export class Rig {
     return cost;
   }
 
+  /** The same for frames sent by XDP, which would otherwise pay for the sink to make skbs of them. */
+  async forwardingCostToXdpSink(frames: Buffer): Promise<number> {
+    const sink = await compile('forwarding/sink.bpf.c');
+    await this.lab.router.ip(`link set ${this.#wire} xdpdrv object ${sink} section xdp`);
+    const cost = await this.forwardingCost(frames);
+    await this.lab.router.ip(`link set ${this.#wire} xdpdrv off`);
+    return cost;
+  }
+
   async #bestBurst(frames: Buffer, bursts: number): Promise<number> {
     const packets = packetsPerBurst(frames);
     return Math.min(...(await this.#send(frames, packets, bursts))) / packets;

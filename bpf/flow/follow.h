@@ -10,6 +10,8 @@ struct match {
   struct tuple owner;
   // The owner; or the link itself, if it is retired.
   struct flow *flow;
+  // The entry under the packet's own tuple.
+  const struct flow *entry;
   enum role role;
 };
 
@@ -18,7 +20,7 @@ INLINE bool match_flow(const struct tuple *key, struct match *match) {
   struct flow *entry = find_flow(&match->owner);
   if (!entry)
     return false;
-  match->flow = entry;
+  match->entry = match->flow = entry;
   match->role = entry->role;
   if (match->role == ROLE_OWNER)
     return true;
@@ -79,6 +81,8 @@ INLINE void translate_reply(const struct match *match, const struct tuple *key, 
 INLINE void translate(const struct match *match, const struct tuple *key, bool short_cut,
                       struct translation *out) {
   out->to.protocol = key->protocol;
+  if (short_cut)
+    out->hop = match->entry->hop;
   if (match->role == ROLE_OWNER || match->role == ROLE_INNER)
     translate_request(match, short_cut, out);
   else

@@ -125,7 +125,10 @@ INLINE void draft_flow(struct __sk_buff *skb, struct workbench *bench, const str
   flow->inner_port = bench->owner.source_port;
   flow->connection.id = bench->request.frontend.id;
   flow->connection.backend = bench->request.backend;
-  flow->connection.progress[CLIENT].next = packet->sequence_end;
+  if (packet->tuple.protocol == PROTOCOL_UDP)
+    flow->connection.udp.stand_in_label = packet->stand_in_label;
+  else
+    flow->connection.progress[CLIENT].next = packet->sequence_end;
   flow->connection.serial = bpf_get_prandom_u32();
 }
 
@@ -167,7 +170,7 @@ INLINE bool remove_outlived(struct workbench *bench, const struct packet *packet
   const struct flow *flow = find_flow(&bench->owner);
   // A stand-in flow is also outlived when its port goes to a socket that wants another Service.
   bool keep_answers = flow && bench->owner.protocol == PROTOCOL_UDP &&
-                      flow->connection.progress[CLIENT].next == packet->sequence_end;
+                      flow->connection.udp.stand_in_label == packet->stand_in_label;
   return remove_flow(&bench->owner, &bench->removed, keep_answers);
 }
 

@@ -116,16 +116,26 @@ INLINE bool stray_syn_went_unanswered(struct flow *flow) {
   return older_than(flow->seen, 500 * MILLISECOND);
 }
 
-INLINE bool outlives_udp_flow(const struct flow *flow, const struct packet *packet) {
-  const struct connection *connection = &flow->connection;
-  __u32 stand_in_label = packet->sequence_end;
-  if (connection->progress[CLIENT].next != stand_in_label)
+INLINE bool lost_its_backend(struct connection *connection) {
+  const volatile struct counter *removals = array_element(&member_removals, 0);
+  __u32 so_far = removals ? removals->count : 0;
+  if (connection->udp.removals_seen == so_far)
+    return false;
+  if (!still_serves(connection->id, &connection->backend))
+    return true;
+  connection->udp.removals_seen = so_far;
+  return false;
+}
+
+INLINE bool outlives_udp_flow(struct flow *flow, const struct packet *packet) {
+  struct connection *connection = &flow->connection;
+  if (connection->udp.stand_in_label != packet->stand_in_label)
     return true;
   if (!connection->id)
     return false;
   // A busy UDP flow would never drain. A stand-in flow has no other proxy to go to.
-  return !still_serves(connection->id, &connection->backend) ||
-         (is_enabled(SETTINGS_DRAINING) && !stand_in_label) ||
+  return lost_its_backend(connection) ||
+         (is_enabled(SETTINGS_DRAINING) && !packet->stand_in_label) ||
          ((flow->flags & FLOW_WATCHED) && is_given_up_on(connection, &packet->tuple.source));
 }
 

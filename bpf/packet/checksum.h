@@ -5,10 +5,8 @@
 #include "parse.h"
 
 INLINE __u16 fold(__u64 sum) {
-  sum = (sum & 0xffffffff) + (sum >> 32);
-  sum = (sum & 0xffff) + (sum >> 16);
-  sum = (sum & 0xffff) + (sum >> 16);
-  return (sum & 0xffff) + (sum >> 16);
+  __u32 word = (sum + __builtin_rotateright64(sum, 32)) >> 32;
+  return (word + __builtin_rotateright32(word, 16)) >> 16;
 }
 
 INLINE __u16 negate(__u16 sum) { return ~sum; }
@@ -28,14 +26,18 @@ INLINE __u16 sum_addresses(const struct tuple *tuple) {
               sum_words(&tuple->destination, sizeof(struct address)));
 }
 
-// What translating `from` into `to` adds to a sum over the addresses, or over the ports.
-INLINE __u16 address_change(const struct tuple *from, const struct tuple *to) {
-  return fold((__u64)sum_addresses(to) + negate(sum_addresses(from)));
-}
+// What a translation adds to a sum over the addresses, and to one over the ports.
+struct change {
+  __u16 addresses;
+  __u16 ports;
+};
 
-INLINE __u16 port_change(const struct tuple *from, const struct tuple *to) {
-  return fold((__u64)to->source_port + to->destination_port + negate(from->source_port) +
-              negate(from->destination_port));
+INLINE struct change change_between(const struct tuple *from, const struct tuple *to) {
+  return (struct change){
+      .addresses = fold((__u64)sum_addresses(to) + negate(sum_addresses(from))),
+      .ports = fold((__u64)to->source_port + to->destination_port + negate(from->source_port) +
+                    negate(from->destination_port)),
+  };
 }
 
 INLINE __sum16 amended(__sum16 checksum, __u32 change) {

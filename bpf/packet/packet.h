@@ -37,6 +37,8 @@ struct packet {
   __u32 sequence;
   __u32 sequence_end;
   __u32 acknowledged;
+  // See `struct udp_progress`.
+  __u32 stand_in_label;
   // Where the network header, the transport header and the payload start.
   __u16 l3;
   __u16 l4;
@@ -49,7 +51,7 @@ struct packet {
   bool may_fragment;
   // It is the copy inside an ICMP error, so it may end eight bytes into its transport header.
   bool quoted;
-  __u8 pad[6];
+  __u8 pad[2];
 };
 
 // Where a packet goes from the hook.
@@ -73,6 +75,8 @@ struct translation {
   struct tuple to;
   __u32 ifindex;
   enum exit exit;
+  // For EXIT_SHORT_CUT.
+  struct hop hop;
 };
 
 // Whether this packet could be the first of a flow.

@@ -7,7 +7,7 @@
 
 // `hops` is taken off the time to live, for a packet that the stack will not forward.
 INLINE bool write_addresses(struct frame frame, const struct packet *packet, const struct tuple *to,
-                            __u8 hops) {
+                            struct change change, __u8 hops) {
   if (packet->ipv6) {
     struct ipv6hdr *ip = HEADER_AT(frame, packet->l3, struct ipv6hdr);
     if (!ip)
@@ -23,7 +23,7 @@ INLINE bool write_addresses(struct frame frame, const struct packet *packet, con
   ip->saddr = to->source.words[3];
   ip->daddr = to->destination.words[3];
   ip->ttl -= hops;
-  ip->check = amended(ip->check, address_change(&packet->tuple, to) + negate(bpf_htons(hops << 8)));
+  ip->check = amended(ip->check, change.addresses + negate(bpf_htons(hops << 8)));
   return true;
 }
 
@@ -37,14 +37,13 @@ INLINE bool write_ports(struct frame frame, const struct packet *packet, const s
 // Amends a finished TCP or UDP checksum, if the frame reaches that far. Returns what that adds to
 // a sum over the frame.
 INLINE __u16 amend_finished_checksum(struct frame frame, const struct packet *packet,
-                                     const struct tuple *to) {
+                                     struct change change) {
   __sum16 *field = HEADER_AT(frame, checksum_offset(packet), __sum16);
   bool udp = packet->tuple.protocol == PROTOCOL_UDP;
   if (!field || packet->tuple.protocol == PROTOCOL_SCTP || (udp && !*field))
     return 0;
   __sum16 before = *field;
-  __sum16 after =
-      amended(before, address_change(&packet->tuple, to) + port_change(&packet->tuple, to));
+  __sum16 after = amended(before, change.addresses + change.ports);
   // In UDP, zero says that there is no checksum.
   if (udp && !after)
     after = 0xffff;
@@ -54,17 +53,16 @@ INLINE __u16 amend_finished_checksum(struct frame frame, const struct packet *pa
 
 // The helper knows whether the checksum is finished or left to the device.
 INLINE bool amend_skb_checksum(struct __sk_buff *skb, const struct packet *packet,
-                               const struct tuple *to) {
+                               struct change change) {
   __u32 offset = checksum_offset(packet);
   __u64 flags = packet->tuple.protocol == PROTOCOL_UDP ? BPF_F_MARK_MANGLED_0 : 0;
-  __u16 addresses = address_change(&packet->tuple, to);
-  if (bpf_l4_csum_replace(skb, offset, 0, addresses, flags | BPF_F_PSEUDO_HDR) ||
-      bpf_l4_csum_replace(skb, offset, 0, port_change(&packet->tuple, to), flags))
+  if (bpf_l4_csum_replace(skb, offset, 0, change.addresses, flags | BPF_F_PSEUDO_HDR) ||
+      bpf_l4_csum_replace(skb, offset, 0, change.ports, flags))
     return false;
   // In a sum that the device took over the whole packet, the helper allows for a change to IPv4's
   // header checksum. IPv6 has none.
   if (packet->ipv6 && (packet->checksum || !flags))
-    bpf_csum_update(skb, addresses);
+    bpf_csum_update(skb, change.addresses);
   return true;
 }
 
@@ -73,20 +71,24 @@ SUBPROGRAM int rewrite_transport(struct __sk_buff *skb, const struct packet *pac
   if (!packet || !to)
     return false;
   struct frame frame = FRAME_OF(skb);
-  if (!write_addresses(frame, packet, to, hops) || !write_ports(frame, packet, to))
+  struct change change = change_between(&packet->tuple, to);
+  if (!write_addresses(frame, packet, to, change, hops) || !write_ports(frame, packet, to))
     return false;
   if (packet->tuple.protocol == PROTOCOL_SCTP)
     return amend_sctp_checksum(skb, packet, to);
-  return amend_skb_checksum(skb, packet, to);
+  return amend_skb_checksum(skb, packet, change);
 }
 
 // A later fragment has only addresses; the first one carries the checksum for all.
 SUBPROGRAM int rewrite_later_fragment(struct __sk_buff *skb, const struct packet *packet,
                                       const struct tuple *to) {
-  if (!packet || !to || !write_addresses(FRAME_OF(skb), packet, to, 0))
+  if (!packet || !to)
+    return false;
+  struct change change = change_between(&packet->tuple, to);
+  if (!write_addresses(FRAME_OF(skb), packet, to, change, 0))
     return false;
   if (packet->ipv6)
-    bpf_csum_update(skb, address_change(&packet->tuple, to));
+    bpf_csum_update(skb, change.addresses);
   return true;
 }
 
@@ -100,14 +102,15 @@ SUBPROGRAM int rewrite_icmp_error(struct __sk_buff *skb, const struct packet *er
   set_reply(&quoted_to, to, to->side);
 
   struct frame frame = FRAME_OF(skb);
-  if (!write_addresses(frame, quoted, &quoted_to, 0) || !write_ports(frame, quoted, &quoted_to) ||
-      !write_addresses(frame, error, to, 0))
+  struct change outer = change_between(&error->tuple, to);
+  struct change inner = change_between(&quoted->tuple, &quoted_to);
+  if (!write_addresses(frame, quoted, &quoted_to, inner, 0) ||
+      !write_ports(frame, quoted, &quoted_to) || !write_addresses(frame, error, to, outer, 0))
     return false;
-  __u32 change = amend_finished_checksum(frame, quoted, &quoted_to);
-  change += port_change(&quoted->tuple, &quoted_to);
+  __u32 change = inner.ports + amend_finished_checksum(frame, quoted, inner);
   // An IPv4 header sums to the same whatever it holds, and ICMP has no pseudo-header there.
   if (error->ipv6)
-    change += address_change(&quoted->tuple, &quoted_to) + address_change(&error->tuple, to);
+    change += inner.addresses + outer.addresses;
 
   struct icmp_header *icmp = HEADER_AT(frame, error->l4, struct icmp_header);
   if (icmp)

@@ -75,45 +75,6 @@ SUBPROGRAM int send_error(struct __sk_buff *skb, const struct packet *packet, __
   return (int)bpf_redirect(skb->ifindex, 0);
 }
 
-// The length of the packet, or of each of the segments that it will be cut into.
-INLINE __u32 length_on_wire(const struct __sk_buff *skb, const struct packet *packet) {
-  return skb->gso_size ? packet->payload - packet->l3 + skb->gso_size : packet->length;
-}
-
-// Not a tc action: the packet is untouched, and must go through the stack after all.
-enum { SHORT_CUT_DECLINED = -2 };
-
-// Conntrack has seen only the flow's first packet, and may call any later one invalid. So whatever
-// the stack would have done for such a packet is done here, short of fragmenting it.
-SUBPROGRAM int send_by_short_cut(struct __sk_buff *skb, const struct packet *packet,
-                                 const struct translation *translation) {
-  if (!packet || !translation || packet->hops_left <= 1)
-    return SHORT_CUT_DECLINED;
-  struct bpf_fib_lookup route;
-  long result =
-      find_route(skb, &route, &translation->to, translation->ifindex, length_on_wire(skb, packet));
-  if (result == BPF_FIB_LKUP_RET_FRAG_NEEDED && !packet->may_fragment) {
-    report(OUTCOME_DROP_TOO_BIG, &packet->tuple, 0, NULL);
-    return send_error(skb, packet, route.mtu_result);
-  }
-  if (!leads_somewhere(result))
-    return SHORT_CUT_DECLINED;
-  if (!rewrite_transport(skb, packet, &translation->to, 1))
-    return drop(OUTCOME_DROP_REWRITE_FAILED, packet);
-
-  struct moment *last_use = last_neighbour_use(&route);
-  if (result == BPF_FIB_LKUP_RET_NO_NEIGH || !last_use)
-    return send_through(skb, packet, route.ifindex);
-  if (neighbour_is_due(last_use)) {
-    last_use->at = now();
-    return send_through(skb, packet, route.ifindex);
-  }
-  if (!write_ethernet(skb, packet, route.smac, route.dmac))
-    return drop(OUTCOME_DROP_REWRITE_FAILED, packet);
-  skb->tc_index = FINISHED;
-  return (int)bpf_redirect(route.ifindex, 0);
-}
-
 // Sends a packet that has been rewritten.
 SUBPROGRAM int send_on(struct __sk_buff *skb, const struct packet *packet,
                        const struct translation *translation) {

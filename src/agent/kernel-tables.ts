@@ -21,6 +21,8 @@ export class KernelTables implements ServiceTables {
 
   constructor(maps: Maps) {
     this.#maps = maps;
+ // The last agent may have been killed between removing a member and saying so.
+ this.#announceRemovedMembers();
   }
 
   capacity(): Counts {
@@ -37,6 +39,7 @@ export class KernelTables implements ServiceTables {
     const { map, codec } = this.#open(table);
     if (deletes) {
       map.delete(entries.map((entry) => codec.encodeKey(entry)));
+ if (table === 'members') this.#announceRemovedMembers();
       return;
     }
     map.write(
@@ -77,6 +80,12 @@ export class KernelTables implements ServiceTables {
       });
       yield { entries, strays };
     }
+  }
+
+  /** Makes each UDP flow check, at its next datagram, that its backend still serves. */
+  #announceRemovedMembers(): void {
+    const removals = this.#maps.tables.member_removals;
+    removals.set(0, { count: (removals.get(0)?.count ?? 0n) + 1n });
   }
 
   #open<T extends Table>(table: T): { map: TableOf<T>; codec: EntryCodec<T> } {

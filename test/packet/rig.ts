@@ -95,6 +95,7 @@ export class Rig {
   readonly tables: Tables;
   readonly programs: LoadedObject['programs'];
   #lastId = 0n;
+ #changes = 0n;
 
   private constructor(loaded: LoadedObject) {
     this.programs = loaded.programs;
@@ -104,6 +105,7 @@ export class Rig {
   static async load(maxFlows = 1024) {
     const options = { maxFlows, previousFlowSize: 0, hasConntrack: 1 };
     const loaded = await object.load({
+      sizes: { flows: maxFlows * layout.TUPLES_PER_FLOW, flow_queue: maxFlows + layout.FLOW_QUEUE_SLACK },
       constants: { options: encode(layout.loadOptionsCodec, options) },
     });
 
@@ -168,7 +170,8 @@ export class Rig {
       members.set({ id, address, port }, { flags: layout.MemberFlags.CLUSTER });
       this.tables.backends.set({ id, scope: layout.Scope.CLUSTER, index }, { backend, weight: 0 });
     });
-    ports.set({ id }, { ...zeroed(layout.portCodec), clusterCount: backends.length });
+    this.tables.member_removals.set(0, { count: ++this.#changes });
+ ports.set({ id }, { ...zeroed(layout.portCodec), clusterCount: backends.length });
     services.set(
       { address: frontend[0], port: frontend[1], protocol: PROTOCOL_NUMBERS[protocol] },
       { id, kind },
