@@ -34,6 +34,6 @@ find addon bench bpf test \( -name '*.c' -o -name '*.cc' -o -name '*.h' \) \
 node_headers=$(node --print 'path.resolve(process.execPath, "../../include/node")')
 tidy "$(find addon -name '*.cc')" -- -std=c++20 -DNAPI_VERSION=8 -DNAPI_CPP_EXCEPTIONS \
   -isystem node_modules/node-addon-api -isystem "$node_headers"
-tidy "$(find bpf -name '*.c')" -- -target bpf -std=gnu2x -O2 \
+tidy "$(find bpf bench -name '*.bpf.c')" -- -target bpf -std=gnu2x -O2 \
   -idirafter "/usr/include/$(g++ -print-multiarch)"
-tidy "$(find bench -name '*.c')" --
+tidy "$(find bench -name '*.c' ! -name '*.bpf.c')" --

@@ -110,5 +110,7 @@ INLINE bool clashes_with_flow(const struct tuple *tuple, struct tuple *spare) {
   bool ingress = tuple->side == SIDE_INGRESS;
   set_reply(spare, tuple, ingress ? SIDE_EGRESS : SIDE_INGRESS);
   const struct flow *other = find_flow(spare);
-  return other && other->role == (ingress ? ROLE_INNER_REPLY : ROLE_WIRE_REPLY);
+  if (!other || ingress)
+    return other && other->role == ROLE_INNER_REPLY;
+  return other->role == ROLE_WIRE_REPLY || (other->role == ROLE_OWNER && other->connection.id);
 }

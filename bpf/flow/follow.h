@@ -38,7 +38,12 @@ INLINE bool match_holds(const struct match *match, const struct tuple *key) {
 }
 
 INLINE bool may_take_short_cut(const struct match *match, const struct tuple *key) {
-  return (match->flow->flags & FLOW_SHORT_CUT) && key->side == SIDE_INGRESS;
+  const struct flow *flow = match->flow;
+  if (key->side == SIDE_INGRESS)
+    return flow->flags & FLOW_SHORT_CUT;
+  // Conntrack never sees the replies to the node's own flows, so it would call the rest invalid.
+  return (flow->flags & FLOW_FROM_NODE) && key->protocol != PROTOCOL_UDP &&
+         flow->state != FLOW_OPENING;
 }
 
 INLINE void translate_request(const struct match *match, bool short_cut, struct translation *out) {
@@ -52,10 +57,12 @@ INLINE void translate_request(const struct match *match, bool short_cut, struct 
     set_source(&out->to, &flow->connection.wire_source, flow->wire_port);
 
   out->ifindex = 0;
-  if (flow->flags & FLOW_FROM_NODE)
-    out->exit = flow->flags & FLOW_TO_NODE ? EXIT_NODE : EXIT_REROUTE;
-  else
+  if (!(flow->flags & FLOW_FROM_NODE))
     out->exit = short_cut ? EXIT_SHORT_CUT : EXIT_ONWARD;
+  else if (flow->flags & FLOW_TO_NODE)
+    out->exit = EXIT_NODE;
+  else
+    out->exit = short_cut ? EXIT_SHORT_CUT : EXIT_REROUTE;
 }
 
 INLINE void translate_reply(const struct match *match, const struct tuple *key, bool short_cut,

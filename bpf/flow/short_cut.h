@@ -22,6 +22,15 @@ SUBPROGRAM int look_up_skb_hop(struct __sk_buff *skb, const struct packet *packe
   return look_up_hop(skb, packet, translation, length_on_wire(skb, packet), true);
 }
 
+INLINE bool can_be_sent(enum hop_status status) {
+  return status == HOP_KNOWN || status == HOP_NEEDS_NEIGHBOUR;
+}
+
+INLINE bool fits_short_cut(struct __sk_buff *skb, const struct packet *packet,
+                           struct translation *translation) {
+  return packet->hops_left > 1 && can_be_sent(look_up_skb_hop(skb, packet, translation));
+}
+
 INLINE int send_by_short_cut(struct __sk_buff *skb, const struct packet *packet,
                              struct translation *translation) {
   const struct hop *hop = &translation->hop;
@@ -34,12 +43,13 @@ INLINE int send_by_short_cut(struct __sk_buff *skb, const struct packet *packet,
     report(OUTCOME_DROP_TOO_BIG, &packet->tuple, 0, NULL);
     return send_error(skb, packet, hop->length);
   }
-  if (status != HOP_KNOWN && status != HOP_NEEDS_NEIGHBOUR)
+  if (!can_be_sent(status))
     return SHORT_CUT_DECLINED;
 
   if (!rewrite_transport(skb, packet, &translation->to, 1))
     return drop(OUTCOME_DROP_REWRITE_FAILED, packet);
-  if (status == HOP_NEEDS_NEIGHBOUR)
+  // The node's own flows may lead into any kind of tunnel, and some need the route on the packet.
+  if (status == HOP_NEEDS_NEIGHBOUR || packet->tuple.side == SIDE_EGRESS)
     return send_through(skb, packet, hop->ifindex);
   if ((!packet->l3 && !blank_ethernet(skb, packet)) || !address_to_hop(FRAME_OF(skb), hop))
     return drop(OUTCOME_DROP_REWRITE_FAILED, packet);

@@ -81,11 +81,11 @@ SUBPROGRAM int rewrite_transport(struct __sk_buff *skb, const struct packet *pac
 
 // A later fragment has only addresses; the first one carries the checksum for all.
 SUBPROGRAM int rewrite_later_fragment(struct __sk_buff *skb, const struct packet *packet,
-                                      const struct tuple *to) {
+                                      const struct tuple *to, __u8 hops) {
   if (!packet || !to)
     return false;
   struct change change = change_between(&packet->tuple, to);
-  if (!write_addresses(FRAME_OF(skb), packet, to, change, 0))
+  if (!write_addresses(FRAME_OF(skb), packet, to, change, hops))
     return false;
   if (packet->ipv6)
     bpf_csum_update(skb, change.addresses);

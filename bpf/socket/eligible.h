@@ -35,14 +35,34 @@ INLINE enum requester requester_of(struct bpf_sock_addr *call) {
   return call->protocol == PROTOCOL_TCP && is_enabled(SETTINGS_POD_SOCKETS) ? BY_SOCKET : BY_PACKET;
 }
 
-// The kernel would refuse to route such a socket to a backend off the node.
-INLINE bool is_bound_to_loopback(const struct bpf_sock *socket, const struct address *destination) {
+INLINE struct address bound_address(const struct bpf_sock *socket,
+                                    const struct address *destination) {
   struct address source = from_ipv4(socket->src_ip4);
   if (!is_ipv4(destination)) {
     const volatile __u32 *words = socket->src_ip6;
     source = (struct address){{words[0], words[1], words[2], words[3]}};
   }
-  return is_loopback(&source);
+  return source;
+}
+
+// Two sockets on one port could not both be connected to one backend, or to the stand-in.
+INLINE bool may_share_port(struct bpf_sock_addr *call) {
+  enum { SOL_SOCKET = 1, SO_REUSEADDR = 2, SO_REUSEPORT = 15 };
+  int address = 0, port = 0;
+  if (!call->sk->src_port)
+    return false;
+  bpf_getsockopt(call, SOL_SOCKET, SO_REUSEADDR, &address, sizeof(address));
+  bpf_getsockopt(call, SOL_SOCKET, SO_REUSEPORT, &port, sizeof(port));
+  return address || port;
+}
+
+// Only the packet path can give a socket another source, should the one that it chose not do: the
+// backend may have no route to that address.
+INLINE bool chose_its_source(struct bpf_sock_addr *call, const struct request *request) {
+  struct address bound = bound_address(call->sk, &request->tuple.destination);
+  if (request->origin == ORIGIN_NODE ? !is_unspecified(&bound) : is_loopback(&bound))
+    return true;
+  return request->requester != BY_SOCKET_ALONE && may_share_port(call);
 }
 
 // Completes a request whose destination is set, and finds its frontend. Whatever is turned down
@@ -68,8 +88,7 @@ SUBPROGRAM int find_socket_frontend(struct bpf_sock_addr *call, struct request *
   }
 
   enum reading found = find_frontend(tuple, request->origin, &request->frontend);
-  if (found == READ_ABSENT || is_enabled(SETTINGS_DRAINING) ||
-      is_bound_to_loopback(call->sk, &tuple->destination))
+  if (found == READ_ABSENT || is_enabled(SETTINGS_DRAINING) || chose_its_source(call, request))
     return READ_ABSENT;
   // Only the packet path can see whether a node-local cache is listening there.
   if (request->frontend.kind == FRONTEND_CLUSTER_IP && is_node_address(&tuple->destination))

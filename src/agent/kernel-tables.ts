@@ -21,8 +21,8 @@ export class KernelTables implements ServiceTables {
 
   constructor(maps: Maps) {
     this.#maps = maps;
- // The last agent may have been killed between removing a member and saying so.
- this.#announceRemovedMembers();
+    // The last agent may have been killed between removing a member and saying so.
+    this.#announceRemovedMembers();
   }
 
   capacity(): Counts {
@@ -39,7 +39,7 @@ export class KernelTables implements ServiceTables {
     const { map, codec } = this.#open(table);
     if (deletes) {
       map.delete(entries.map((entry) => codec.encodeKey(entry)));
- if (table === 'members') this.#announceRemovedMembers();
+      if (table === 'members') this.#announceRemovedMembers();
       return;
     }
     map.write(

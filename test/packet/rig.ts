@@ -95,7 +95,7 @@ export class Rig {
   readonly tables: Tables;
   readonly programs: LoadedObject['programs'];
   #lastId = 0n;
- #changes = 0n;
+  #changes = 0n;
 
   private constructor(loaded: LoadedObject) {
     this.programs = loaded.programs;
@@ -105,7 +105,10 @@ export class Rig {
   static async load(maxFlows = 1024) {
     const options = { maxFlows, previousFlowSize: 0, hasConntrack: 1 };
     const loaded = await object.load({
-      sizes: { flows: maxFlows * layout.TUPLES_PER_FLOW, flow_queue: maxFlows + layout.FLOW_QUEUE_SLACK },
+      sizes: {
+        flows: maxFlows * layout.TUPLES_PER_FLOW,
+        flow_queue: maxFlows + layout.FLOW_QUEUE_SLACK,
+      },
       constants: { options: encode(layout.loadOptionsCodec, options) },
     });
 
@@ -113,7 +116,7 @@ export class Rig {
     const source = [HOSTS.IPv4.node, HOSTS.IPv6.node];
     rig.tables.devices.set(
       { ifindex: UPLINK },
-      { source, flags: layout.DeviceFlags.UPLINK, peerNetns: -1 },
+      { source, flags: layout.DeviceFlags.UPLINK | layout.DeviceFlags.XDP, peerNetns: -1 },
     );
     rig.tables.devices.set(
       { ifindex: POD_VETH },
@@ -171,7 +174,7 @@ export class Rig {
       this.tables.backends.set({ id, scope: layout.Scope.CLUSTER, index }, { backend, weight: 0 });
     });
     this.tables.member_removals.set(0, { count: ++this.#changes });
- ports.set({ id }, { ...zeroed(layout.portCodec), clusterCount: backends.length });
+    ports.set({ id }, { ...zeroed(layout.portCodec), clusterCount: backends.length });
     services.set(
       { address: frontend[0], port: frontend[1], protocol: PROTOCOL_NUMBERS[protocol] },
       { id, kind },

@@ -84,12 +84,21 @@ for (const family of FAMILIES) {
         expect(result, 'redirect', { ...wire, payload, hops: 63 });
       });
 
-      test('fragments and dying packets are left to the stack', async () => {
+      test('fragments take it too, if the first one fits', async () => {
+        const wire = await open();
+        const payload = Buffer.alloc(100);
+        const expected = fragmentsOf({ ...wire, payload, hops: 63 }, 2, 64);
+        fragmentsOf({ ...next, payload }, 2, 64).forEach((fragment, i) => {
+          expect(rig.ingress(UPLINK, fragment), 'redirect', expected[i]);
+        });
+      });
+
+      test('larger fragments, and dying packets, are left to the stack', async () => {
         await open();
         expect(rig.ingress(UPLINK, { ...next, hops: 1 }), 'next', { ...inner, hops: 1 });
-        const payload = Buffer.alloc(100);
-        const expected = fragmentsOf({ ...inner, payload }, 2, 64);
-        fragmentsOf({ ...next, payload }, 2, 64).forEach((fragment, i) => {
+        const payload = Buffer.alloc(1500);
+        const expected = fragmentsOf({ ...inner, payload }, 3, 1400);
+        fragmentsOf({ ...next, payload }, 3, 1400).forEach((fragment, i) => {
           expect(rig.ingress(UPLINK, fragment), 'next', expected[i]);
         });
       });
