@@ -131,14 +131,17 @@ async function drain(
   startDraining(tables);
   await sleep(Math.min(SILENCE_MS, drainTimeoutMs));
 
-  for (let nextReport = 0; ; await sleep(POLL_MS)) {
+  let nextReport = 0;
+  for (;;) {
     const open = await countOpenFlows(tables);
-    const leftMs = deadline - performance.now();
-    if (open === 0 || leftMs <= 0) return open;
-    if (performance.now() < nextReport) continue;
-    nextReport = performance.now() + PROGRESS_MS;
-    const left = formatDuration(Math.ceil(leftMs / 1000) * 1000);
-    onProgress(`Waiting for ${counted(open, 'connection')} to end, for at most ${left}`);
+    const now = performance.now();
+    if (open === 0 || now >= deadline) return open;
+    if (now >= nextReport) {
+      nextReport = now + PROGRESS_MS;
+      const left = formatDuration(Math.ceil((deadline - now) / 1000) * 1000);
+      onProgress(`Waiting for ${counted(open, 'connection')} to end, for at most ${left}`);
+    }
+    await sleep(POLL_MS);
   }
 }
 

@@ -44,7 +44,8 @@ async function run({ flags, given }: Invocation<typeof AGENT_FLAGS>): Promise<vo
       drainTimeoutMs: 0,
       onProgress: log.info.bind(log),
     });
-    return log.info(result, 'Cleaned up');
+    log.info(result, 'Cleaned up');
+    return;
   }
 
   if (flags.config) {
