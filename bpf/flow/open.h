@@ -186,8 +186,10 @@ SUBPROGRAM int choose_destination(struct __sk_buff *skb, enum reading found) {
   if (choice == CHOICE_REFUSED)
     return refuse_packet(bench, request->refusal);
 
-  // The node's own flows pass egress a second time, already wearing their wire tuple.
-  if (skb->ingress_ifindex == LOOPBACK_IFINDEX || !clashes_with_flow(&bench->owner, &bench->key))
+  // The node's own flows pass egress a second time, already wearing their wire tuple. IPv6
+  // forgets where a packet came from when it cuts it into new fragments.
+  bool rerouted = skb->ingress_ifindex == LOOPBACK_IFINDEX || (!skb->ingress_ifindex && !skb->sk);
+  if (rerouted || !clashes_with_flow(&bench->owner, &bench->key))
     return EXIT_UNTOUCHED;
   request->frontend.id = 0;
   request->backend = (struct backend){bench->owner.destination, bench->owner.destination_port, 0};
