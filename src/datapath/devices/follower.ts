@@ -1,6 +1,7 @@
 import { addon } from '../kernel/addon.ts';
 import type { Attachments, Programs } from '../loader/attachments.ts';
 import type { Entry } from '../maps/entries.ts';
+import { SettingsFlags } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
 import { listAddresses, listInterfaces } from '../netlink/interfaces.ts';
 import type { Findings } from './findings.ts';
@@ -34,12 +35,14 @@ export class Follower {
   readonly #attachments: Attachments;
   readonly #netns = addon.netnsCookie();
   readonly #routes = new StandInRoutes();
+  readonly #settings: Tables['settings'];
   readonly #mirrors;
 
   constructor(config: NodeConfig, options: HookOptions, tables: Tables, attachments: Attachments) {
     this.#config = config;
     this.#options = options;
     this.#attachments = attachments;
+    this.#settings = tables.settings;
     this.#mirrors = {
       addresses: new Mirror(tables.addresses),
       devices: new Mirror(tables.devices),
@@ -67,8 +70,20 @@ export class Follower {
     const standIns = await this.#routes.converge(view, findings);
     await write('addresses', addresses, addressEntries(view));
     await write('devices', devices, deviceEntries(view, hasXdp));
-    await write('settings', settings, [{ key: 0, value: settingsOf(view, this.#netns, standIns) }]);
+    const writeSettings = (draining: boolean): Promise<void> => {
+      const value = settingsOf(view, { netns: this.#netns, standIns, draining });
+      return write('settings', settings, [{ key: 0, value }]);
+    };
+    // No flow may open while the device that its replies arrive on could still lack its hook.
+    const isPartlyAttached = this.#attachments.isEmpty || this.#isDraining();
+    await writeSettings(isPartlyAttached);
     await this.#attachments.converge(hooks, programs, verify, findings);
+    if (isPartlyAttached) await writeSettings(false);
     if (xdpHooks.length > 0) await write('devices', devices, deviceEntries(view, hasXdp));
+  }
+
+  /** As an agent leaves it that is killed while it first attaches, and as an uninstall does. */
+  #isDraining(): boolean {
+    return ((this.#settings.get(0)?.flags ?? 0) & SettingsFlags.DRAINING) !== 0;
   }
 }

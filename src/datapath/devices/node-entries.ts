@@ -72,14 +72,17 @@ export function addressEntries(view: NodeView): Entry<Address, LocalAddress>[] {
   }));
 }
 
-export function settingsOf(
-  view: NodeView,
-  nodeNetns: bigint,
-  standIns: Partial<Record<Family, Address>>,
-): Settings {
+interface KernelState {
+  readonly netns: bigint;
+  /** Those that have a route. */
+  readonly standIns: Partial<Record<Family, Address>>;
+  readonly draining: boolean;
+}
+
+export function settingsOf(view: NodeView, { netns, standIns, draining }: KernelState): Settings {
   const { config } = view;
   return {
-    nodeNetns,
+    nodeNetns: netns,
     families: FAMILIES.map((family) => ({
       node: nodeAddress(view, family) ?? NO_ADDRESS,
       standIn: standIns[family] ?? NO_ADDRESS,
@@ -91,7 +94,7 @@ export function settingsOf(
       SHORT_CUT: config.shortCut,
       COVER_NEW_PODS: config.socketLb !== 'host',
       POD_SOCKETS: config.socketLb === 'all',
-      DRAINING: false,
+      DRAINING: draining,
     }),
     tcpEstablishedSeconds: config.flowTimeouts.tcpEstablished,
     tcpCloseWaitSeconds: config.flowTimeouts.tcpCloseWait,

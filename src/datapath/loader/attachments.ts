@@ -23,6 +23,10 @@ export class Attachments {
     return [...this.#confirmed.values()].map(({ hook }) => hook);
   }
 
+  get isEmpty(): boolean {
+    return this.#held.size === 0;
+  }
+
   has(place: Place): boolean {
     return this.#held.has(nameOfPlace(place));
   }
