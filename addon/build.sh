@@ -15,4 +15,6 @@ need make make ninja
 
 # cmake-js takes a cache for success, but a failed configuration leaves one too.
 [ -e build/build.ninja ] || [ -e build/Makefile ] || rm -f build/CMakeCache.txt
+# A cache from before the folder was moved is of no use either.
+grep -qsxF "CMAKE_HOME_DIRECTORY:INTERNAL=$(pwd -P)" build/CMakeCache.txt || rm -rf build
 exec cmake-js build --log-level error "$@"

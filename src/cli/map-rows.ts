@@ -39,15 +39,12 @@ export function columnsOf(name: string): Columns<DumpRow> {
   return columns;
 }
 
+/** A struct within a struct is shown in braces, without the members that are zero. */
 function formatField(field: unknown): string {
-  if (Array.isArray(field)) return field.map(formatField).join(',');
+  if (Array.isArray(field)) return field.map(formatField).filter(Boolean).join(',');
   if (typeof field !== 'object') return (field as number | string | undefined)?.toString() ?? '';
-  const members = Object.entries(field ?? {}).map(([name, value]) => [
-    dashed(name),
-    formatField(value),
-  ]);
-  return `{${members
-    .filter(([, text]) => text)
-    .map((pair) => pair.join('='))
-    .join(' ')}}`;
+  const members = Object.entries(field ?? {})
+    .map(([name, value]) => [dashed(name), formatField(value)] as const)
+    .filter(([, text]) => !/^(0*|::)$/.test(text));
+  return members.length > 0 ? `{${members.map((pair) => pair.join('=')).join(' ')}}` : '';
 }

@@ -51,10 +51,16 @@ export function addressBytes(address: Address): Buffer {
 }
 
 export function readAddress(source: Buffer, offset = 0): Address {
-  const bytes = source.subarray(offset, offset + ADDRESS_BYTES);
-  if (IPV4_MAPPED_PREFIX.compare(bytes, 0, IPV4_OFFSET) === 0) {
-    return bytes.subarray(IPV4_OFFSET).join('.');
+  // Listings read millions of these, so the common cases make no slice.
+  if (source.readUInt32BE(offset) === 0 && source.readUInt32BE(offset + 4) === 0) {
+    const marker = source.readUInt32BE(offset + 8);
+    const quad = source.readUInt32BE(offset + IPV4_OFFSET);
+    if (marker === 0 && quad === 0) return '::';
+    if (marker === 0xffff) {
+      return `${quad >>> 24}.${(quad >>> 16) & 255}.${(quad >>> 8) & 255}.${quad & 255}`;
+    }
   }
+  const bytes = source.subarray(offset, offset + ADDRESS_BYTES);
   // The URL standard serialises IPv6 hosts in the form of RFC 5952.
   return new URL(`http://[${groupsOf(bytes).join(':')}]`).hostname.slice(1, -1);
 }

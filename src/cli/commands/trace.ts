@@ -22,7 +22,7 @@ export default defineCommand({
   },
   details: `Prints the datapath's decisions and drops as they happen, with times in UTC; packets of a known flow
 make no event. Works while the agent is down. One trace runs on a node at a time, and tracing turns
-itself off two seconds after its reader has died. With --json, each line is one object.
+itself off five seconds after its reader has died. With --json, each line is one object.
 
 Examples:
   holdfast trace --drops

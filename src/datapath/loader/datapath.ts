@@ -43,6 +43,7 @@ export class Datapath {
   readonly #verifyPeriodMs: number;
   readonly #turns = new Turns();
   readonly #stops: Stop[] = [];
+  #stopHeartbeat: Stop | undefined;
   #facts: NodeFacts;
   #adopted = false;
   #attached = false;
@@ -125,7 +126,6 @@ export class Datapath {
       this.#stops.push(() => clearInterval(timer));
       this.#stops.push(watchInterfaces(() => void this.#follow()));
       await this.#pass((findings) => this.#converge(findings, false));
-      this.#stops.push(addon.startHeartbeat(this.tables.heartbeat.map.fd, HEARTBEAT_MS));
       this.#attached = true;
     });
   }
@@ -166,6 +166,7 @@ export class Datapath {
     return this.#turns.take(() => {
       this.#attached = false;
       for (const stop of this.#stops.splice(0)) stop();
+      this.#stopHeartbeat?.();
       this.#attachments.close();
       this.#installation.close();
       this.#folder.unlock();
@@ -199,7 +200,13 @@ export class Datapath {
   /** A pass that fails is a fault until one succeeds. */
   async #pass(work: (findings: Findings) => Promise<void>): Promise<void> {
     const findings = new Findings();
-    await work(findings).catch((error: unknown) => findings.fault('cannot follow the node', error));
+    try {
+      await work(findings);
+      // The socket hooks cover new pods until the beat says that their devices get hooked.
+      this.#stopHeartbeat ??= addon.startHeartbeat(this.tables.heartbeat.map.fd, HEARTBEAT_MS);
+    } catch (error) {
+      findings.fault('cannot follow the node', error);
+    }
     this.#reporter.report(findings);
   }
 }

@@ -95,10 +95,17 @@ export function text(size: number): Codec<string> {
   );
 }
 
+const namesByValue = new WeakMap<Enumeration, Map<number, string>>();
+
 /** `FLOW_OPENED` becomes `flow-opened`; a value without a name stays a number. */
 export function nameOf(enumeration: Enumeration, value: number): string {
-  const name = Object.keys(enumeration).find((key) => enumeration[key] === value);
-  return name?.toLowerCase().replaceAll('_', '-') ?? String(value);
+  let names = namesByValue.get(enumeration);
+  if (!names) {
+    const members = Object.entries(enumeration);
+    names = new Map(members.map(([name, each]) => [each, name.toLowerCase().replaceAll('_', '-')]));
+    namesByValue.set(enumeration, names);
+  }
+  return names.get(value) ?? String(value);
 }
 
 export function namesOf(enumeration: Enumeration, bits: number): string[] {

@@ -6,7 +6,7 @@ const CACHE_LIMIT = 1 << 16;
 /** Says which Service port an id stands for. An id is a hash of the name, so answers never change. */
 export class Names {
   readonly #table: Tables['names'];
-  readonly #known = new Map<bigint, PortName>();
+  readonly #known = new Map<bigint, PortName | undefined>();
 
   constructor({ names }: Tables) {
     this.#table = names;
@@ -14,9 +14,10 @@ export class Names {
 
   /** Undefined for the id zero, and once the Service has been deleted. */
   of(id: bigint): PortName | undefined {
-    const name = this.#known.get(id) ?? this.#table.get({ id });
+    if (id === 0n || this.#known.has(id)) return this.#known.get(id);
+    const name = this.#table.get({ id });
     if (this.#known.size >= CACHE_LIMIT) this.#known.clear();
-    if (name) this.#known.set(id, name);
+    this.#known.set(id, name);
     return name;
   }
 }

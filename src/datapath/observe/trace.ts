@@ -11,7 +11,7 @@ import { countOf } from './counters.ts';
 import { Names } from './names.ts';
 
 /** Tracing ends by itself this long after the reader last looked, so a dead one costs nothing. */
-const LEASE_NS = 2_000_000_000n;
+const LEASE_NS = 5_000_000_000n;
 const POLL_MS = 20;
 
 export interface TraceRow extends Conversation {
