@@ -51,3 +51,9 @@ endfunction()
 
 bpf_object(holdfast bpf/holdfast.bpf.c)
 add_custom_target(programs ALL DEPENDS holdfast.bpf.o)
+
+# Other builds, for the upgrade tests.
+bpf_object(next-layout bpf/holdfast.bpf.c -DTEST_NEXT_LAYOUT)
+bpf_object(other-programs test/lab/builds/other-programs.bpf.c)
+bpf_object(refused test/lab/builds/refused.bpf.c)
+add_custom_target(test-programs DEPENDS next-layout.bpf.o other-programs.bpf.o refused.bpf.o)

@@ -1,0 +1,13 @@
+// Preloaded into an agent. With KILL_AT=linkUpdate:3, the agent dies as it is about to make its
+// third call of that function of the addon.
+import { createRequire } from 'node:module';
+import process from 'node:process';
+
+const [name, nth] = process.env.KILL_AT.split(':');
+const addon = createRequire(process.argv[1])('../../build/holdfast.node');
+const original = addon[name];
+let calls = 0;
+addon[name] = (...args) => {
+  if (++calls === Number(nth)) process.kill(process.pid, 'SIGKILL');
+  return original(...args);
+};
