@@ -13,6 +13,7 @@ import {
   schedulesOf,
   type Surroundings,
 } from '../model/proxied-port.ts';
+import { Roster } from '../model/roster.ts';
 import { leavesSomeOut } from '../model/schedule.ts';
 import type { ObjectKey, Service } from '../source/objects.ts';
 import type { ClusterStore } from '../source/store.ts';
@@ -28,6 +29,7 @@ export class Draft {
   readonly refused = new Map<ObjectKey, Table>();
   /** Services with more endpoints than a schedule has room for. */
   readonly crowded = new Set<ObjectKey>();
+  readonly rosters = new Map<ObjectKey, Roster>();
   readonly budget: Budget;
 
   constructor(budget: Budget) {
@@ -50,6 +52,8 @@ export class Ledger {
   readonly claims = new Claims();
   readonly #options: LedgerOptions;
   readonly #portsOf = new Map<ObjectKey, readonly PortId[]>();
+  /** A draft takes a Service's roster, and gives it back only if all of it reaches the kernel. */
+  readonly #rosters = new Map<ObjectKey, Roster>();
   readonly #ownerOf = new Map<PortId, ObjectKey>();
 
   constructor(options: LedgerOptions) {
@@ -108,7 +112,8 @@ export class Ledger {
   }
 
   /** Forgets the ports and schedules that a draft has removed, once all of it is in the kernel. */
-  settle({ subjects, changes }: Draft): void {
+  settle({ subjects, changes, rosters }: Draft): void {
+    for (const [key, roster] of rosters) this.#rosters.set(key, roster);
     const wanted = new Set([...changes.values()].flatMap((port) => (port ? idsOf(port) : [])));
     for (const key of subjects) {
       if (typeof key !== 'string') continue;
@@ -135,13 +140,21 @@ export class Ledger {
   }
 
   #admit(draft: Draft, key: ObjectKey, old: readonly PortId[]): ProxiedPort[] {
+    const known = this.#rosters.get(key);
+    this.#rosters.delete(key);
     const service = this.#options.store.services.get(key);
     if (!service) return this.#options.builtIn.filter((port) => port.service === key);
 
-    const verdict = draft.budget.admit(old, proxiedPortsOf(service, this.surroundingsOf(key)));
-    if (typeof verdict !== 'string') return verdict;
-    draft.refused.set(key, verdict);
-    return this.#withoutGrowth(service);
+    const around = this.surroundingsOf(key);
+    const amendments = known?.advance(service, around);
+    const verdict = draft.budget.admit(old, amendments ?? proxiedPortsOf(service, around));
+    if (typeof verdict === 'string') {
+      draft.refused.set(key, verdict);
+      return this.#withoutGrowth(service);
+    }
+    const roster = amendments ? known : Roster.of(service, around);
+    if (roster) draft.rosters.set(key, roster);
+    return verdict;
   }
 
   #withoutGrowth(service: Service): ProxiedPort[] {

@@ -30,6 +30,7 @@ export class Programmer {
       const peak = peakOf(this.#mirror, plan);
       if (this.#fits(peak)) {
         plan.forEach((batch) => this.#write(batch));
+        for (const id of changes.keys()) this.#mirror.settle(id);
         return;
       }
       // An audit may correct the mirror while the tables grow, so the plan is made again.

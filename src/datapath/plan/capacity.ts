@@ -1,5 +1,6 @@
 import { type Scope, SCOPES } from '../../model/endpoints.ts';
 import { type PortId, type ProxiedPort, schedulesOf } from '../../model/proxied-port.ts';
+import { isAmendment } from '../../model/roster.ts';
 import { type Schedule, scheduleOf } from '../../model/schedule.ts';
 import { formatDestination } from '../../model/frontends.ts';
 import type { ClusterStore } from '../../source/store.ts';
@@ -11,9 +12,10 @@ import {
   type Table,
   TABLES,
 } from './entries.ts';
-import type { HeldPort, Mirror } from './mirror.ts';
+import type { Held, Mirror } from './mirror.ts';
 import type { Batch } from './plan.ts';
 import { pageCountOf } from './schedules.ts';
+import { sizeOf } from './sets.ts';
 
 /** Shares out the room that is left in the tables among the Services of one plan. */
 export class Budget {
@@ -48,11 +50,12 @@ export class Budget {
     const counted = new Set<bigint>();
     for (const port of wanted) {
       release(port.id);
+      const held = this.#mirror.port(port.id);
       used.names++;
       used.ports++;
       used.services += port.frontends.length;
       for (const scope of SCOPES) {
-        if (!port.schedules?.[scope]) used.backends += port.backends[scope].length;
+        if (!port.schedules?.[scope]) used.backends += sizeOf(port, scope, held);
       }
       for (const schedule of schedulesOf(port)) {
         if (counted.has(schedule.id)) continue;
@@ -62,6 +65,8 @@ export class Budget {
         used.schedules += pageCountOf(schedule);
       }
       used.members += port.members.length;
+      if (isAmendment(port))
+        used.members += (held?.members?.size ?? 0) - port.replaces.members.length;
       used.source_ranges += port.sourceRanges?.length ?? 0;
       const full = TABLES.find((table) => used[table] > Math.max(this.#limit, this.#used[table]));
       if (full) return full;
@@ -72,7 +77,7 @@ export class Budget {
   }
 }
 
-function subtract(used: Counts, held: Readonly<HeldPort>): void {
+function subtract(used: Counts, held: Held): void {
   const others = {
     names: Number(held.name !== undefined),
     ports: Number(held.record !== undefined),

@@ -31,7 +31,11 @@ export class HeldPort implements Record<Scope, Content<Backend>[]> {
   ranges: Map<string, RangeEntry> | undefined;
   pages: Map<number, PageEntry> | undefined;
   size = 0;
+  /** Whether it is as a plan left it that was carried out in full. Only then can it be amended. */
+  settled = false;
 }
+
+export type Held = Readonly<HeldPort>;
 
 /**
  * The agent's copy of the Service tables, however broken they are. It is filled from the kernel at
@@ -52,7 +56,7 @@ export class Mirror {
     return this.#ports.keys();
   }
 
-  port(id: PortId): Readonly<HeldPort> | undefined {
+  port(id: PortId): Held | undefined {
     return this.#ports.get(id);
   }
 
@@ -121,6 +125,11 @@ export class Mirror {
     }
   }
 
+  settle(id: PortId): void {
+    const port = this.#ports.get(id);
+    if (port) port.settled = true;
+  }
+
   entriesOf(id: PortId): Entry[] {
     const port = this.#ports.get(id);
     if (!port) return [];
@@ -170,6 +179,7 @@ export class Mirror {
     const known = this.#ports.get(id);
     const port = known ?? new HeldPort();
     port.size += growth;
+    port.settled = false;
     this.#used[entry.table] += growth;
     if (port.size === 0) this.#ports.delete(id);
     else if (!known) this.#ports.set(id, port);
