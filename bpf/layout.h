@@ -417,10 +417,10 @@ struct backend_state {
   instant since;
   instant others_since;
   instant last_trial;
-  // Zero, or how many of its set were skipped once it was; it holds while that is at most half. It
-  // is skipped for `first_client`, and for all once `others_since` is ANSWER_PATIENCE_MS old.
-  __u32 skip_rank;
-  __u32 pad;
+  // By scope: zero, or how many of that set were skipped once it was, which holds while it is at
+  // most half. It is skipped for `first_client`, and for all once `others_since` is
+  // ANSWER_PATIENCE_MS old.
+  __u32 skip_ranks[2];
 };
 
 // ---- Observation ----

@@ -22,9 +22,10 @@ INLINE struct backend_state *get_backend_state(port_id id, const struct backend 
 
 SUBPROGRAM int add_load(port_id id, const struct backend *backend, int change) {
   struct backend_state *state = backend ? get_backend_state(id, backend) : NULL;
-  // The state may have been evicted, and made anew, since the flow was counted.
-  if (state && (change > 0 || state->connections > 0))
-    __sync_fetch_and_add(&state->connections, change);
+  // The state may have been evicted, and made anew, since the flow was counted. A count that stayed
+  // below zero would look so large that its backend was never picked again.
+  if (state && (int)__sync_fetch_and_add(&state->connections, change) <= 0 && change < 0)
+    __sync_fetch_and_sub(&state->connections, change);
   return 0;
 }
 

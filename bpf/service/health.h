@@ -17,14 +17,24 @@ enum { UNANSWERED_TO_SKIP = 3 };
 // When a Service last answered each client's new flow.
 MAP(witnesses, LRU_HASH, struct affinity_key, struct moment, 1 << 13, 0);
 
-INLINE bool is_skipped_for(const struct backend_state *state, const struct address *client) {
-  return state->skip_rank && (same_address(client, &state->first_client) ||
-                              (state->others_since && older_than(state->others_since, PATIENCE)));
+// Each set has ranks of its own, so that skipping in one cannot take the other past its half.
+INLINE __u32 *rank_in(struct backend_state *state, const struct request *request) {
+  return request->scope == SCOPE_LOCAL ? &state->skip_ranks[SCOPE_LOCAL]
+                                       : &state->skip_ranks[SCOPE_CLUSTER];
+}
+
+INLINE bool is_ranked(const struct backend_state *state) {
+  return state->skip_ranks[SCOPE_CLUSTER] || state->skip_ranks[SCOPE_LOCAL];
+}
+
+INLINE bool is_silent_to(const struct backend_state *state, const struct address *client) {
+  return same_address(client, &state->first_client) ||
+         (state->others_since && older_than(state->others_since, PATIENCE));
 }
 
 // Ranks hold the limit when a set shrinks: the backends that were skipped last come back first.
-INLINE bool is_within_half(__u32 rank, const struct backend_set *set) {
-  return rank <= set->count / 2;
+INLINE bool rank_holds(__u32 rank, const struct backend_set *set) {
+  return rank && rank <= set->count / 2;
 }
 
 // Says no, now and then, for a backend that is skipped: that flow finds out whether it is back.
@@ -32,8 +42,8 @@ SUBPROGRAM int should_skip(const struct request *request, const struct backend *
   if (!request || !backend)
     return false;
   struct backend_state *state = find_backend_state(request->frontend.id, backend);
-  if (!state || !is_skipped_for(state, &request->tuple.source) ||
-      !is_within_half(state->skip_rank, &request->set))
+  if (!state || !rank_holds(*rank_in(state, request), &request->set) ||
+      !is_silent_to(state, &request->tuple.source))
     return false;
   if (!older_than(state->last_trial, TRIAL_INTERVAL))
     return true;
@@ -45,7 +55,7 @@ SUBPROGRAM int is_given_up_on(const struct connection *connection, const struct 
   if (!connection || !client)
     return false;
   const struct backend_state *state = find_backend_state(connection->id, &connection->backend);
-  return state && is_skipped_for(state, client);
+  return state && is_ranked(state) && is_silent_to(state, client);
 }
 
 struct skip_count {
@@ -56,9 +66,8 @@ struct skip_count {
 static long count_if_skipped(__u32 index, struct skip_count *count) {
   struct slot slot = {};
   if (read_slot(&count->request->set, index, &slot)) {
-    const struct backend_state *state =
-        find_backend_state(count->request->frontend.id, &slot.backend);
-    count->skipped += state && state->skip_rank;
+    struct backend_state *state = find_backend_state(count->request->frontend.id, &slot.backend);
+    count->skipped += state && *rank_in(state, count->request);
   }
   return 0;
 }
@@ -66,12 +75,14 @@ static long count_if_skipped(__u32 index, struct skip_count *count) {
 // The backend is marked before the others are counted, so two CPUs cannot both take the last place.
 INLINE void try_to_skip(const struct request *request, struct backend_state *state) {
   enum { BEYOND_ANY_HALF = 1U << 31 };
-  __sync_lock_test_and_set(&state->skip_rank, BEYOND_ANY_HALF);
+  __u32 *rank = rank_in(state, request);
+  __sync_lock_test_and_set(rank, BEYOND_ANY_HALF);
   struct skip_count count = {request, 0};
   bpf_loop(request->set.count, count_if_skipped, &count, 0);
   state->last_trial = now();
-  state->skip_rank = is_within_half(count.skipped, &request->set) ? count.skipped : 0;
-  if (state->skip_rank)
+  // An answer that came meanwhile has cleared the mark, and has the last word.
+  __u32 earned = rank_holds(count.skipped, &request->set) ? count.skipped : 0;
+  if (__sync_val_compare_and_swap(rank, BEYOND_ANY_HALF, earned) == BEYOND_ANY_HALF && earned)
     report(OUTCOME_BACKEND_SKIPPED, &request->tuple, request->frontend.id, &request->backend);
   else
     state->since = now();
@@ -97,7 +108,7 @@ SUBPROGRAM int note_attempt(const struct request *request) {
   } else if (!state->others_since && !same_address(&request->tuple.source, &state->first_client)) {
     state->others_since = now();
   }
-  bool skipped = state->skip_rank && is_within_half(state->skip_rank, &request->set);
+  bool skipped = rank_holds(*rank_in(state, request), &request->set);
   if (!skipped && state->unanswered >= UNANSWERED_TO_SKIP && older_than(state->since, PATIENCE))
     try_to_skip(request, state);
   return 0;
@@ -127,10 +138,12 @@ SUBPROGRAM int note_answer(const struct connection *connection, const struct tup
     bpf_map_update_elem(&witnesses, &key, &(struct moment){now()}, BPF_ANY);
   }
   struct backend_state *state = find_backend_state(connection->id, &connection->backend);
-  if (!state || !state->unanswered)
+  if (!state || !(state->unanswered || is_ranked(state)))
     return 0;
   state->unanswered = 0;
-  if (__sync_lock_test_and_set(&state->skip_rank, 0))
+  __u32 ranks = __sync_lock_test_and_set(&state->skip_ranks[SCOPE_CLUSTER], 0);
+  ranks |= __sync_lock_test_and_set(&state->skip_ranks[SCOPE_LOCAL], 0);
+  if (ranks)
     report(OUTCOME_BACKEND_RESTORED, client, connection->id, &connection->backend);
   return 0;
 }
