@@ -13,6 +13,7 @@ import {
 } from '../model/endpoints.ts';
 import { familiesOf, formatDestination, frontendsOf } from '../model/frontends.ts';
 import {
+  balancingOf,
   portIdOf,
   sourceRangesOf,
   type Surroundings,
@@ -22,6 +23,7 @@ import type { Family } from '../net/address.ts';
 import { formatCidr } from '../net/cidr.ts';
 import type { ObjectKey, Service, ServicePort } from '../source/objects.ts';
 import * as pb from './gen/holdfast/v1/status_pb.ts';
+import { addObservations } from './observations.ts';
 
 const INCLUDED: Readonly<Record<Selection['rule'], string>> = {
   ready: 'ready',
@@ -37,11 +39,20 @@ export function describeService(agent: Agent, service: Service): pb.Service {
     internalTrafficPolicy: service.internalPolicy,
     externalTrafficPolicy: service.externalPolicy,
     affinitySeconds: service.affinitySeconds,
+    ...balancingOf(service, around.here),
     ports: familiesOf(service).flatMap((family) =>
       service.ports.map((port) => describePort(service, port, family, around)),
     ),
     warnings: warningsOf(agent, service.key),
   });
+}
+
+/** Also reads from the kernel what has become of each endpoint. */
+export function observeService(agent: Agent, service: Service): pb.Service {
+  const described = describeService(agent, service);
+  const balancing = balancingOf(service, agent.reconciler.ledger.surroundingsOf(service.key).here);
+  for (const port of described.ports) addObservations(port, balancing, agent.parts.datapath.tables);
+  return described;
 }
 
 export function describePort(
@@ -68,6 +79,7 @@ export function describePort(
       address: candidate.endpoint.address,
       port: candidate.port,
       node: candidate.endpoint.nodeName,
+      weight: candidate.weight,
       cluster: standingOf(candidate, cluster, here),
       local: local && standingOf(candidate, local, here),
     })),

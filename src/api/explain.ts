@@ -10,6 +10,7 @@ import { describePort, warningsOf } from './describe.ts';
 import { differencesIn, leftoverAt } from './differences.ts';
 import * as pb from './gen/holdfast/v1/status_pb.ts';
 import { type NodeFacts, readNodeFacts } from './node-facts.ts';
+import { addObservations } from './observations.ts';
 import { listedServices } from './services.ts';
 
 interface Question {
@@ -73,17 +74,20 @@ function withMatch(
   const verdict = verdictFor(port, kind, client);
   const masquerade = masqueradeFor(port, kind, client.origin, node);
 
-  const endpoints = describePort(service, servicePort, family, around).endpoints.map(
-    (endpoint) => ({
-      address: endpoint.address,
-      port: endpoint.port,
-      node: endpoint.node,
-      standing: scope.answer === 'Local' ? endpoint.local : endpoint.cluster,
-      // A pod that reaches itself is always masqueraded. A packet that stays in the node never is.
-      masquerade:
-        (masquerade.answer || endpoint.address === client.address) && !node.isOwn(endpoint.address),
-    }),
-  );
+  const described = describePort(service, servicePort, family, around);
+  addObservations(described, port, agent.parts.datapath.tables);
+  const endpoints = described.endpoints.map((endpoint) => ({
+    address: endpoint.address,
+    port: endpoint.port,
+    node: endpoint.node,
+    weight: endpoint.weight,
+    moves: endpoint.moves,
+    connections: endpoint.connections,
+    standing: scope.answer === 'Local' ? endpoint.local : endpoint.cluster,
+    // A pod that reaches itself is always masqueraded. A packet that stays in the node never is.
+    masquerade:
+      (masquerade.answer || endpoint.address === client.address) && !node.isOwn(endpoint.address),
+  }));
   const match = create(pb.MatchSchema, {
     service: service.key,
     portName: servicePort.name,
@@ -92,6 +96,8 @@ function withMatch(
     policyReason: scope.because,
     masquerade: masquerade.answer,
     masqueradeReason: masquerade.because,
+    algorithm: port.algorithm,
+    skipDeadBackends: port.skipDeadBackends,
     endpoints,
     warnings: warningsOf(agent, service.key),
   });

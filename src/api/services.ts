@@ -5,7 +5,7 @@ import { addressesOf } from '../model/frontends.ts';
 import type { Address } from '../net/address.ts';
 import type { ObjectKey, Service } from '../source/objects.ts';
 import { addressArgument, isInNamespace } from './arguments.ts';
-import { describeService } from './describe.ts';
+import { describeService, observeService } from './describe.ts';
 import * as pb from './gen/holdfast/v1/status_pb.ts';
 
 const MAX_PAGE_SIZE = 1000;
@@ -26,7 +26,7 @@ export class ServiceCatalogue {
   get(name: string): pb.Service {
     const key = name.includes('/') ? name : `default/${name}`;
     const service = listedServices(this.#agent).get(key);
-    if (service) return describeService(this.#agent, service);
+    if (service) return observeService(this.#agent, service);
     throw new ConnectError(
       `this node does not proxy a Service named ${key}. Headless and ExternalName Services, and ` +
         'those labelled for another proxy, are not proxied.',

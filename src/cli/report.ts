@@ -1,6 +1,12 @@
 // How the commands that ask the agent lay out its answers.
 import { type DescMessage, type JsonValue, type MessageShape, toJson } from '@bufbuild/protobuf';
-import type { Frontend, Standing, Warning } from '../api/gen/holdfast/v1/status_pb.ts';
+import type {
+  Endpoint,
+  Frontend,
+  Service,
+  Standing,
+  Warning,
+} from '../api/gen/holdfast/v1/status_pb.ts';
 import { WILDCARD } from '../model/frontends.ts';
 import { joinHostPort } from '../net/address.ts';
 import { alignRows, type Cell, print, type Style } from './output.ts';
@@ -46,8 +52,35 @@ export function formatFrontend({ address, port }: Frontend): string {
 
 export function standingCell(standing: Standing | undefined): Cell {
   if (!standing) return undefined;
-  const { included, reason } = standing;
+  const { included, reason, skippedFor } = standing;
+  if (skippedFor) return { text: `skipped for ${skippedFor}: not answering`, style: 'yellow' };
   return included
     ? { text: `in: ${reason}`, style: 'green' }
     : { text: `out: ${reason}`, style: 'dim' };
+}
+
+export function balancingRow(service: Pick<Service, 'algorithm' | 'skipDeadBackends'>): Cell[] {
+  const { algorithm, skipDeadBackends } = service;
+  return ['Balancing', skipDeadBackends ? `${algorithm}, skipping dead backends` : algorithm];
+}
+
+const FIGURES = [
+  { heading: 'WEIGHT', field: 'weight', usual: 1 },
+  { heading: 'OPEN', field: 'connections', usual: undefined },
+  { heading: 'MOVED AWAY', field: 'moves', usual: 0n },
+] as const;
+
+/** Adds to a table of endpoints the columns of figures in which any of them stands out. */
+export function withFigures(
+  { headings = [], rows }: Section,
+  endpoints: readonly Pick<Endpoint, (typeof FIGURES)[number]['field']>[],
+): Section {
+  const shown = FIGURES.filter(({ field, usual }) => endpoints.some((one) => one[field] !== usual));
+  return {
+    headings: [...headings, ...shown.map(({ heading }) => heading)],
+    rows: rows.map((row, n) => [
+      ...row,
+      ...shown.map(({ field }) => String(endpoints[n]?.[field])),
+    ]),
+  };
 }

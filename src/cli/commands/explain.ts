@@ -10,6 +10,7 @@ import { joinHostPort } from '../../net/address.ts';
 import { defineCommand, JSON_FLAG } from '../command.ts';
 import { type Cell, printJson } from '../output.ts';
 import {
+  balancingRow,
   formatFrontend,
   jsonOf,
   labelled,
@@ -17,6 +18,7 @@ import {
   type Section,
   standingCell,
   warningRows,
+  withFigures,
 } from '../report.ts';
 
 const CLIENTS: Readonly<Record<string, string>> = {
@@ -93,19 +95,22 @@ function matchRows(match: Match): Cell[][] {
     ['Service', portName ? `${service}, port ${portName}` : service],
     ['Frontend', frontend && `${frontend.kind} ${formatFrontend(frontend)}`],
     ['Endpoints', `the ${match.policy} set: ${match.policyReason}`],
+    balancingRow(match),
     ['Source', `${match.masquerade ? 'rewritten' : 'kept'}: ${match.masqueradeReason}`],
     ...warningRows(match.warnings),
   ];
 }
 
 function endpointsOf(match: Match | undefined): Section {
-  return {
+  const endpoints = match?.endpoints ?? [];
+  const table = {
     headings: ['ENDPOINT', 'NODE', 'SOURCE', 'STANDING'],
-    rows: (match?.endpoints ?? []).map(({ address, port, node, standing, masquerade }) => [
+    rows: endpoints.map(({ address, port, node, standing, masquerade }) => [
       joinHostPort(address, port),
       node,
       standing?.included ? (masquerade ? 'rewritten' : 'kept') : undefined,
       standingCell(standing),
     ]),
   };
+  return withFigures(table, endpoints);
 }

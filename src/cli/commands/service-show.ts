@@ -4,12 +4,14 @@ import { joinHostPort } from '../../net/address.ts';
 import { defineCommand, JSON_FLAG } from '../command.ts';
 import { type Cell, printJson } from '../output.ts';
 import {
+  balancingRow,
   formatFrontend,
   jsonOf,
   printSections,
   type Section,
   standingCell,
   warningRows,
+  withFigures,
 } from '../report.ts';
 
 export default defineCommand({
@@ -37,6 +39,7 @@ function summaryOf(service: Service): Section {
       ['Service', { text: service.name, style: 'bold' }],
       ['Policies', `internal ${internalTrafficPolicy}, external ${externalTrafficPolicy}`],
       ['Affinity', affinitySeconds > 0 ? `ClientIP, ${affinitySeconds} s` : 'none'],
+      balancingRow(service),
       ...warningRows(service.warnings),
     ],
   };
@@ -66,6 +69,9 @@ function sectionsOf(port: Port): Section[] {
   );
   return [
     { rows },
-    { headings: ['ENDPOINT', 'NODE', 'CLUSTER', 'LOCAL'].slice(0, columns), rows: endpoints },
+    withFigures(
+      { headings: ['ENDPOINT', 'NODE', 'CLUSTER', 'LOCAL'].slice(0, columns), rows: endpoints },
+      port.endpoints,
+    ),
   ];
 }

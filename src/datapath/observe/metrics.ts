@@ -4,7 +4,9 @@ import type { Datapath } from '../loader/datapath.ts';
 import { nameOf } from '../maps/codec.ts';
 import { Outcome } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
+import { countSkipped } from './backends.ts';
 import { countOf } from './counters.ts';
+import { Names } from './names.ts';
 import { registerServiceMetrics } from './service-metrics.ts';
 
 const DROP = 'drop-';
@@ -44,6 +46,21 @@ export function registerDatapathMetrics(
       this.set({ map: 'flows' }, Number(tables.flow_census.get(0)?.count ?? 0) / config.maxFlows);
       for (const map of BOUNDED_MAPS) {
         this.set({ map }, (await tables[map].map.count()) / tables[map].capacity);
+      }
+    },
+  });
+  new Gauge({
+    name: 'holdfast_skipped_backends',
+    help: 'Backends that are passed over for not answering, for each Service port that has any',
+    labelNames: ['service', 'port'],
+    registers,
+    async collect() {
+      const counts = await countSkipped(tables);
+      const names = new Names(tables);
+      this.reset();
+      for (const [id, count] of counts) {
+        const name = names.of(id);
+        if (name) this.inc(name, count);
       }
     },
   });

@@ -3,10 +3,10 @@ import type { Tables } from '../maps/table.ts';
 import { Names } from './names.ts';
 import { readTotals, type Usages } from './traffic.ts';
 
-const MEASURES = ['connections', 'packets', 'bytes'] as const;
+const MEASURES = ['connections', 'packets', 'bytes', 'moves'] as const;
 type Sums = Record<(typeof MEASURES)[number], number>;
 
-/** Three series for each Service port that has carried traffic through this node. */
+/** Four series for each Service port that has carried traffic through this node. */
 export function registerServiceMetrics(tables: Tables, registry: Registry): void {
   const ledger = new Ledger(tables);
   for (const measure of MEASURES) {
@@ -48,7 +48,7 @@ class Ledger {
   async #update(): Promise<Map<bigint, Sums>> {
     const usages = await readTotals(this.#tables);
     for (const [key, usage] of usages) {
-      const sum = this.#sums.get(usage.id) ?? { connections: 0, packets: 0, bytes: 0 };
+      const sum = this.#sums.get(usage.id) ?? { connections: 0, packets: 0, bytes: 0, moves: 0 };
       for (const measure of MEASURES) {
         const before = this.#previous.get(key)?.[measure] ?? 0;
         sum[measure] += usage[measure] - (before <= usage[measure] ? before : 0);

@@ -17,6 +17,8 @@ export interface Usage {
   connections: number;
   packets: number;
   bytes: number;
+  /** Flows that left it for another backend. */
+  moves: number;
 }
 
 /** By a key that is the same from one reading to the next. */
@@ -31,6 +33,7 @@ export async function readTotals({ traffic }: Tables): Promise<Usages> {
     usage.connections = Number(value.connections);
     usage.packets = Number(value.packets);
     usage.bytes = Number(value.bytes);
+    usage.moves = Number(value.moves);
   }
   return usages;
 }
@@ -59,7 +62,15 @@ export async function readLiveUsage(tables: Tables): Promise<Usages> {
 function usageOf(usages: Usages, { id, address, port }: MemberKey): Usage {
   const backend = joinHostPort(address, port);
   const key = `${id} ${backend}`;
-  const usage = usages.get(key) ?? { id, backend, open: 0, connections: 0, packets: 0, bytes: 0 };
+  const usage = usages.get(key) ?? {
+    id,
+    backend,
+    open: 0,
+    connections: 0,
+    packets: 0,
+    bytes: 0,
+    moves: 0,
+  };
   usages.set(key, usage);
   return usage;
 }
