@@ -99,18 +99,18 @@ export function statesOf(node: LabNode, id: PortId, pods: readonly Host[]) {
   );
 }
 
-/** Runs `action` while each pod applies an nftables rule, such as `tcp dport 8080 drop`. */
+/** Runs `action` while each host applies an nftables rule, such as `tcp dport 8080 drop`. */
 export async function whileFiltering<T>(
-  pods: readonly Host[],
+  hosts: readonly Host[],
   rule: string,
   action: () => Promise<T>,
-  hook: 'input' | 'output' = 'input',
+  hook: 'input' | 'prerouting' = 'input',
 ): Promise<T> {
   const table = `table inet fault { chain filter { type filter hook ${hook} priority 0; ${rule}; }; }`;
-  await Promise.all(pods.map((pod) => pod.nft(table)));
+  await Promise.all(hosts.map((host) => host.nft(table)));
   try {
     return await action();
   } finally {
-    await Promise.all(pods.map((pod) => pod.nft('delete table inet fault')));
+    await Promise.all(hosts.map((host) => host.nft('delete table inet fault')));
   }
 }
