@@ -1,4 +1,3 @@
-import { Pod } from '../node.ts';
 import type { Sighting } from './observe.ts';
 import type { Case, Scene } from './scene.ts';
 
@@ -10,20 +9,10 @@ export interface Difference extends Case {
 
 /** The only ways in which Holdfast may differ from kube-proxy. */
 export const ALLOWED_DIFFERENCES = [
-  keepsClientAddress,
   refusesNodeWithoutEndpoints,
   ignoresUnservedLoopback,
   answersWithinBridge,
 ];
-
-/** Holdfast need not masquerade a flow whose replies return anyway. The CNI still may. */
-function keepsClientAddress({ scene, from, kubeProxy, holdfast }: Difference): boolean {
-  const masqueraded = scene.lab.nodes.some(({ name }) => name === kubeProxy.source);
-  const own = from instanceof Pod ? [from.name, from.node.name] : [from.name];
-  return (
-    masqueraded && holdfast.backend === kubeProxy.backend && own.includes(holdfast.source ?? '')
-  );
-}
 
 /** In iptables mode kube-proxy lets these packets out untranslated; in nftables mode it refuses. */
 function refusesNodeWithoutEndpoints({

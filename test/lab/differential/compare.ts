@@ -1,10 +1,9 @@
 import { ALLOWED_DIFFERENCES } from './allowed.ts';
-import { describe, type Observations, observe, type Sighting } from './observe.ts';
+import { describe, type Observations, observe, PATIENT_MS, type Sighting } from './observe.ts';
 import type { Case, Scene } from './scene.ts';
 
 /** Long enough for a second SYN: the ICMP error for the first may come too soon to be noticed. */
 const BRIEF_MS = 1400;
-const PATIENT_MS = 20_000;
 
 export interface Proxies {
   useKubeProxy(): Promise<void>;

@@ -12,6 +12,8 @@ export interface Sighting {
 /** The distinct sightings for each case, by its name. */
 export type Observations = ReadonlyMap<string, readonly Sighting[]>;
 
+/** How long to wait for a reply that is due. */
+export const PATIENT_MS = 20_000;
 const LANES = 24;
 /** A probe that is slower than this is probably waiting out a drop, and gives up its lane. */
 const LANE_HOLD_MS = 100;
@@ -26,9 +28,9 @@ export async function observe(
   const sight = async (each: Case): Promise<[string, Sighting[]]> => {
     const seen = new Map<string, Sighting>();
     for (let count = 0; count < each.probes; count++) {
-      const { verdict, backend, source } = await each.from.probe(each.target, {
-        timeoutMs: timeoutOf(each),
-      });
+      // Once one probe has been answered, a reply is due to the others.
+      const timeoutMs = count === 0 ? timeoutOf(each) : PATIENT_MS;
+      const { verdict, backend, source } = await each.from.probe(each.target, { timeoutMs });
       const sighting = { verdict, backend, source: source && (owners.get(source) ?? source) };
       seen.set(describe(sighting), sighting);
       if (verdict !== 'answered') break;
