@@ -23,6 +23,14 @@ function openFlows(service, ways = waysTo(scene, service, ['UDP']), options = {}
   );
 }
 
+/** Opens flows that nothing answers. A connected socket hears why; the others wait briefly. */
+async function openFailingFlows(service) {
+  const open = (way) => openFlows(service, [way], way.unconnected ? { timeoutMs: 300 } : {});
+  const flows = (await Promise.all(waysTo(scene, service, ['UDP']).map(open))).flat();
+  await checkEach(flows, async ({ first }) => assert.notEqual(first.verdict, 'answered'));
+  return flows;
+}
+
 function assertServedBy(flows, backend) {
   return checkEach(flows, async (flow) => assertResult(await flow.request(), backend));
 }
@@ -148,8 +156,7 @@ test('flows that began with no ready endpoint recover when there is one', async 
   const service = await exposeGuarded(scene, 'unready', {
     backends: [{ host: remote, conditions: UNREADY }],
   });
-  const flows = await openFlows(service, undefined, { timeoutMs: 300 });
-  await checkEach(flows, async ({ first }) => assert.notEqual(first.verdict, 'answered'));
+  const flows = await openFailingFlows(service);
   await service.update({ backends: [remote] });
   await assertServedBy(flows, 'remote');
 });
@@ -157,7 +164,7 @@ test('flows that began with no ready endpoint recover when there is one', async 
 test('flows that began before their Service existed reach it once it does', async () => {
   const service = await exposeGuarded(scene, 'early', { backends: [remote] });
   await service.delete();
-  const flows = await openFlows(service, undefined, { timeoutMs: 300 });
+  const flows = await openFailingFlows(service);
   await service.update({});
   await assertServedBy(flows, 'remote');
 });

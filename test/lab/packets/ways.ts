@@ -6,7 +6,8 @@ import { type Scene, setScene } from '../differential/scene.ts';
 import type { Host } from '../host.ts';
 import { Lab, type LabOptions } from '../lab.ts';
 import type { ExposeOptions, LabService } from '../service.ts';
-import { type Outcome, type Target, type Transport, TRANSPORTS } from '../traffic/types.ts';
+import type { Outcome, ProbeOptions, Target, Transport } from '../traffic/types.ts';
+import { TRANSPORTS } from '../traffic/types.ts';
 import type { Ends } from './read.ts';
 
 export interface Way {
@@ -95,6 +96,12 @@ let lastPort = 20_000;
 
 export function freshPort(): number {
   return ++lastPort;
+}
+
+/** One request that is sure to open a flow: a UDP socket could draw a port that still has one. */
+export function probeAfresh(from: Host, target: Target, options?: ProbeOptions): Promise<Outcome> {
+  const localPort = target.protocol === 'UDP' ? freshPort() : undefined;
+  return from.probe(target, { localPort, ...options });
 }
 
 /** The ends of a new flow that goes this way, for packets made by hand. */
