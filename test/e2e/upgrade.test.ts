@@ -6,9 +6,11 @@ import { everyWay, withoutLoss } from '../lab/agent.ts';
 import { installOtherBuilds, killedAt } from '../lab/builds/index.ts';
 import { manifestOf, pinPath, snapshotOf } from '../lab/pins.ts';
 
+// An idle UDP stream must not expire, however slow the machine.
+const FLAGS = ['--xdp=native', '--conntrack-udp-timeout-stream=1h'];
 const [builds, lab] = await Promise.all([
   installOtherBuilds(),
-  Lab.start({ source: 'manifests', flags: ['--xdp=native'] }),
+  Lab.start({ source: 'manifests', flags: FLAGS }),
 ]);
 const [node, node2] = lab.nodes;
 const [pod, near, far, outsider] = await Promise.all([
@@ -24,7 +26,7 @@ const ownBuild = holdfast.program;
 async function switchTo(program, ...flags) {
   await holdfast.stop();
   holdfast.program = program;
-  await holdfast.start(['--xdp=native', ...flags]);
+  await holdfast.start([...FLAGS, ...flags]);
 }
 
 /** Besides the load, connections that say nothing meanwhile must keep their backend and source. */
@@ -33,7 +35,7 @@ async function undisturbed(disturb) {
     ...everyWay((...way) => web.clusterIP(...way)).map((target) => pod.connect(target)),
     ...everyWay((...way) => web.nodePort(node, ...way)).map((target) => outsider.connect(target)),
   ]);
-  // A second request makes a UDP flow a stream, which outlasts a slow test.
+  // A second request makes a UDP flow a stream.
   await Promise.all(idle.map((connection) => connection.request()));
   await withoutLoss({ pod, node, outsider }, web, disturb);
   for (const connection of idle) {
@@ -146,7 +148,7 @@ test('a kill at any step of a move to a new flow table is recovered', async () =
       const flag = `--max-flows=${++maxFlows}`;
       await holdfast.stop();
       holdfast.program = killedAt(ownBuild, call, nth);
-      const exit = await holdfast.launch(['--xdp=native', flag]).exited();
+      const exit = await holdfast.launch([...FLAGS, flag]).exited();
       assert.deepEqual(
         [exit.signal, manifestOf(node).movingFlows],
         ['SIGKILL', movingFlows],
