@@ -9,7 +9,7 @@ import { ALGORITHMS } from '../../src/source/objects.ts';
 import { FAMILIES } from '../lab/addresses.ts';
 import { metric, withPins } from '../lab/agent.ts';
 import { answersTo, freshSockets, idOf, statesOf } from '../lab/balancing.ts';
-import { using, weigh, whileFiltering } from '../lab/balancing.ts';
+import { unboundSockets, using, weigh, whileFiltering } from '../lab/balancing.ts';
 import type { Host } from '../lab/host.ts';
 import { eventually, Lab, waitFor } from '../lab/index.ts';
 import type { ExposeOptions, LabService } from '../lab/service.ts';
@@ -38,7 +38,10 @@ const events = (outcome: number) => withPins(node1, (tables) => countOf(tables, 
 
 /** Sends new flows from each client, and does not wait long for answers. */
 async function knock(clients: Host[], target: Target, count = 12) {
-  const send = (client: Host) => answersTo(client, target, freshSockets(count, { timeoutMs: 150 }));
+  const send = (client: Host) => {
+    const sockets = client === node1 ? unboundSockets : freshSockets;
+    return answersTo(client, target, sockets(count, { timeoutMs: 150 }));
+  };
   await Promise.all(clients.map(send));
 }
 
@@ -258,13 +261,13 @@ describe('with the agent and the API server down', () => {
         assert.equal(await count([a, b, c, d], Scope.CLUSTER), 2);
       }),
     );
-    await whileFiltering([a, b, c, d], REFUSE, () =>
-      Promise.all([
-        knockForAWhile([alice, bob], half.clusterIP()),
-        knockForAWhile([outsider], half.nodePort(node1)),
-        knockForAWhile([alice, bob], last.clusterIP()),
-      ]),
-    );
+    await whileFiltering([a, b, c, d], REFUSE, async () => {
+      await Promise.all([half, last].map((web) => knockForAWhile([alice, bob], web.clusterIP())));
+      await knockUntil([outsider], half.nodePort(node1), async () => {
+        assert.ok((await count([a, d], Scope.LOCAL)) > 0);
+      });
+      await knockForAWhile([outsider], half.nodePort(node1));
+    });
     assert.equal(await count([a, b, c, d], Scope.CLUSTER), 2);
     assert.equal(await count([a, d], Scope.LOCAL), 1);
     assert.deepEqual(await skips(last, 'TCP', [b]), [undefined]);

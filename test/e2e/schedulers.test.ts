@@ -1,8 +1,9 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { metric, withPins } from '../lab/agent.ts';
+import { ALGORITHMS } from '../../src/source/objects.ts';
+import { metric, withoutLoss, withPins } from '../lab/agent.ts';
 import { answersTo, assertShares, countsOf, freshSockets, idOf } from '../lab/balancing.ts';
-import { statesOf, using, weigh, whileFiltering } from '../lab/balancing.ts';
+import { statesOf, unboundSockets, using, weigh, whileFiltering } from '../lab/balancing.ts';
 import type { Connection, Host } from '../lab/host.ts';
 import { eventually, Lab } from '../lab/index.ts';
 import type { LabNode } from '../lab/node.ts';
@@ -41,7 +42,8 @@ const crowd = (count: number) =>
 
 async function hold(host: Host, target: Target, count: number) {
   const held: Connection[] = [];
-  for (const socket of freshSockets(count)) held.push(await host.connect(target, socket));
+  const sockets = host === node1 ? unboundSockets(count) : freshSockets(count);
+  for (const socket of sockets) held.push(await host.connect(target, socket));
   return held;
 }
 
@@ -70,7 +72,7 @@ test('random follows weights, for packets and for the node’s sockets', async (
   const web = await lab.expose('random');
   await weigh(lab, web, WEIGHTED);
   assertShares(await answersTo(client, web.clusterIP('UDP', 'IPv6'), freshSockets(600)), WEIGHTS);
-  assertShares(await answersTo(node1, web.clusterIP('TCP'), freshSockets(400)), WEIGHTS);
+  assertShares(await answersTo(node1, web.clusterIP('TCP'), unboundSockets(400)), WEIGHTS);
 });
 
 test('round-robin gives exact shares, with and without weights', async () => {
@@ -84,7 +86,7 @@ test('round-robin gives exact shares, with and without weights', async () => {
   await web.write({ backends: [] });
   await weigh(lab, web, WEIGHTED);
   for (const host of [client, node1]) {
-    const answers = await answersTo(host, target, freshSockets(80));
+    const answers = await answersTo(host, target, unboundSockets(80));
     assert.deepEqual(countsOf(answers), { a: 10, b: 20, c: 50 });
   }
 });
@@ -104,7 +106,7 @@ test('maglev follows weights, for packets and for the node’s sockets', async (
   const web = await lab.expose('weighted-maglev', using('maglev'));
   await weigh(lab, web, WEIGHTED);
   assertShares(await answersTo(client, web.clusterIP('UDP', 'IPv6'), freshSockets(600)), WEIGHTS);
-  assertShares(await answersTo(node1, web.clusterIP('TCP'), freshSockets(400)), WEIGHTS);
+  assertShares(await answersTo(node1, web.clusterIP('TCP'), unboundSockets(400)), WEIGHTS);
 });
 
 test('maglev agrees across nodes and protocols, whatever order endpoints came in', async () => {
@@ -174,6 +176,26 @@ test('a weight of 0 takes no new flows, and keeps those it has', async () => {
   for (const each of held) assert.equal((await each.request()).backend, 'a');
   await weigh(lab, web, [[b, 0]]);
   assert.equal((await client.probe(web.clusterIP())).verdict, 'refused');
+});
+
+test('no request fails while algorithms and weights change', async () => {
+  const web = await lab.expose('changing', { backends: [a] });
+  await withoutLoss({ pod: client, node: node1, outsider }, web, async () => {
+    for (const [n, algorithm] of ALGORITHMS.entries()) {
+      await web.write(using(algorithm));
+      await weigh(lab, web, [[b, n + 2]]);
+    }
+    await web.write(using('random'));
+    await weigh(lab, web, [[b, 1]]);
+  });
+});
+
+test('schedules that are deleted from outside are put back', async () => {
+  const pages = () => withPins(node1, async ({ schedules }) => new Set(await schedules.dump()));
+  const healthy = await pages();
+  assert.ok(healthy.size > 0);
+  await withPins(node1, ({ schedules }) => schedules.delete([...healthy].map(({ key }) => key)));
+  await eventually(async () => assert.deepEqual(await pages(), healthy), { intervalMs: 500 });
 });
 
 test('least-connection follows weights, and counts the node’s own connections', async () => {

@@ -51,6 +51,11 @@ export function freshSockets(count: number, options: ProbeOptions = {}): ProbeOp
   return Array.from({ length: count }, () => ({ ...options, localPort: nextPort++ }));
 }
 
+/** For the node, where a socket with a port of its choosing would be left to the packet path. */
+export function unboundSockets(count: number, options: ProbeOptions = {}): ProbeOptions[] {
+  return Array.from({ length: count }, () => options);
+}
+
 /** For each socket, the backend that answered it, or else the verdict. */
 export async function answersTo(
   client: Host,
