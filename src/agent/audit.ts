@@ -65,19 +65,23 @@ export async function* audit(tables: ServiceTables, mirror: Mirror): AsyncGenera
   }
 }
 
-/** Runs the steps of one pass and then pauses: at once for small tables, spread out for large. */
-export async function paced<T>(
-  steps: AsyncIterable<T>,
-  take: (step: T) => void,
+/** Runs one pass and then pauses. It is spread out for large tables, unless it is finding drift. */
+export async function paced(
+  steps: AsyncIterable<Drift[]>,
+  take: (drift: Drift[]) => void,
   signal: AbortSignal,
 ): Promise<void> {
+  const found: Drift[] = [];
   let burstStart = performance.now();
   for await (const step of steps) {
-    take(step);
+    for (const drift of step) found.push(drift);
     if (performance.now() - burstStart < BURST_MS) continue;
-    await sleep(REST_MS, undefined, { ref: false });
+    const rest = found.length > 0 ? 0 : REST_MS;
+    take(found.splice(0));
+    await sleep(rest, undefined, { ref: false });
     if (signal.aborted) return;
     burstStart = performance.now();
   }
+  take(found);
   await sleep(PAUSE_BETWEEN_PASSES_MS, undefined, { ref: false });
 }

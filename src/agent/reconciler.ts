@@ -101,6 +101,11 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
     this.#wake();
   }
 
+  /** For readers of the claims, which otherwise lag while nothing may be written. */
+  catchUpOnClaims(): void {
+    while (!this.#updateClaims());
+  }
+
   stop(): void {
     this.#state = 'stopped';
     clearTimeout(this.#retry);

@@ -74,20 +74,26 @@ function withMatch(
   const verdict = verdictFor(port, kind, client);
   const masquerade = masqueradeFor(port, kind, client.origin, node);
 
+  const clientIsElsewhere = node.isElsewhere(client.address);
   const described = describePort(service, servicePort, family, around);
   addObservations(described, port, agent.parts.datapath.tables);
-  const endpoints = described.endpoints.map((endpoint) => ({
-    address: endpoint.address,
-    port: endpoint.port,
-    node: endpoint.node,
-    weight: endpoint.weight,
-    moves: endpoint.moves,
-    connections: endpoint.connections,
-    standing: scope.answer === 'Local' ? endpoint.local : endpoint.cluster,
+  const endpoints = described.endpoints.map((endpoint) => {
+    const isTheNode = node.isOwn(endpoint.address);
     // A pod that reaches itself is always masqueraded. A packet that stays in the node never is.
-    masquerade:
-      (masquerade.answer || endpoint.address === client.address) && !node.isOwn(endpoint.address),
-  }));
+    const rewritten = (masquerade.answer || endpoint.address === client.address) && !isTheNode;
+    const isRemote = endpoint.node !== around.here.nodeName && !isTheNode;
+    return {
+      address: endpoint.address,
+      port: endpoint.port,
+      node: endpoint.node,
+      weight: endpoint.weight,
+      moves: endpoint.moves,
+      connections: endpoint.connections,
+      standing: scope.answer === 'Local' ? endpoint.local : endpoint.cluster,
+      masquerade: rewritten,
+      answersMayBypass: !rewritten && clientIsElsewhere && isRemote,
+    };
+  });
   const match = create(pb.MatchSchema, {
     service: service.key,
     portName: servicePort.name,

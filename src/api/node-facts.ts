@@ -9,6 +9,8 @@ export interface NodeFacts extends MasqueradeSettings {
   readonly address: Address | undefined;
   isOwn(address: Address): boolean;
   originOf(client: Address): Origin;
+  /** Neither the node nor one of its pods, as far as an address can tell. */
+  isElsewhere(client: Address): boolean;
   servesNodePorts(address: Address, origin: Origin): boolean;
 }
 
@@ -25,10 +27,12 @@ export function readNodeFacts(
   const isOwn = (address: Address): boolean =>
     isLoopback(address) || tables.addresses.get(address) !== undefined;
 
+  const isOwnPod = (client: Address): boolean =>
+    podCIDRs.some((cidr) => cidrContains(cidr, client));
   const isPod = (client: Address): boolean => {
     if (own?.detector === Detector.NETWORK) return masked(client, own.podMask) === own.podNetwork;
     // The datapath goes by the device that a packet arrives on. Only an address is known here.
-    return own?.detector === Detector.DEVICE && podCIDRs.some((cidr) => cidrContains(cidr, client));
+    return own?.detector === Detector.DEVICE && isOwnPod(client);
   };
 
   return {
@@ -37,6 +41,8 @@ export function readNodeFacts(
     hasDetector: own !== undefined && own.detector !== Detector.NONE,
     isOwn,
     originOf: (client) => (isOwn(client) ? 'node' : isPod(client) ? 'pod' : 'outside'),
+    isElsewhere: (client) =>
+      !isOwn(client) && !(podCIDRs.length > 0 ? isOwnPod(client) : isPod(client)),
     servesNodePorts: (address, origin) =>
       isLoopback(address)
         ? origin === 'node' && family === 'IPv4' && isSet(SettingsFlags.LOCALHOST_NODE_PORTS)

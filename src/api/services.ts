@@ -73,7 +73,8 @@ export class ServiceCatalogue {
 }
 
 /** An answer from half a list would be wrong, where this error is merely unhelpful. */
-export function listedServices({ parts: { store } }: Agent): typeof store.services {
+export function listedServices({ parts: { store }, reconciler }: Agent): typeof store.services {
+  reconciler.catchUpOnClaims();
   if (store.completeness !== 'partial') return store.services;
   throw new ConnectError(
     'the agent has not yet listed the Services. "holdfast status" says why, and ' +

@@ -24,7 +24,10 @@ export interface Frontend extends Destination {
 export const WILDCARD: Readonly<Record<Family, Address>> = { IPv4: '0.0.0.0', IPv6: '::' };
 
 /** Reserved for the node's connected UDP sockets and for the agent's probe. */
-export const STAND_IN: Address = '169.254.72.70';
+export const STAND_INS: Readonly<Record<Family, Address>> = {
+  IPv4: '169.254.72.70',
+  IPv6: 'fd48:6f6c:6466::1',
+};
 
 /** Such as `10.96.0.10:53/UDP`. Equal destinations have equal text. */
 export function formatDestination({ address, port, protocol }: Destination): string {
@@ -44,7 +47,7 @@ export function addressesOf(service: Service): Address[] {
 export function frontendsOf(service: Service, port: ServicePort, family: Family): Frontend[] {
   const { protocol, nodePort } = port;
   const frontends: Frontend[] = [];
-  const taken = new Set([WILDCARD[family], STAND_IN]);
+  const taken = new Set([WILDCARD[family], STAND_INS[family]]);
   const add = (kind: FrontendKind, addresses: readonly Address[]): void => {
     for (const address of addresses) {
       if (familyOf(address) !== family || taken.has(address)) continue;

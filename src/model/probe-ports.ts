@@ -1,37 +1,43 @@
 // The built-in Service that the agent dials to prove that the datapath works.
-import { STAND_IN } from './frontends.ts';
+import { type Address, FAMILIES, type Family } from '../net/address.ts';
+import { STAND_INS } from './frontends.ts';
 import { type PortId, portIdOf, type ProxiedPort } from './proxied-port.ts';
 
 /** No Service can have this key, which lacks a slash. */
 export const PROBE_SERVICE = 'holdfast:probe';
-export const PROBE_FRONTEND = { address: STAND_IN, port: 7 } as const;
-export const PROBE_BACKEND = '127.0.0.1';
+/** Its frontends are on the stand-in addresses, and its backends on loopback. */
+export const PROBE_PORT = 7;
+export const LOOPBACK: Readonly<Record<Family, Address>> = { IPv4: '127.0.0.1', IPv6: '::1' };
 
 export type ProbeProtocol = 'TCP' | 'UDP';
 
-function idOf(protocol: ProbeProtocol): PortId {
-  return portIdOf(PROBE_SERVICE, { name: '', protocol }, 'IPv4');
+export function probeIdOf(protocol: ProbeProtocol, family: Family): PortId {
+  return portIdOf(PROBE_SERVICE, { name: '', protocol }, family);
 }
 
-export const PROBE_IDS: Readonly<Record<ProbeProtocol, PortId>> = {
-  TCP: idOf('TCP'),
-  UDP: idOf('UDP'),
-};
+const PROBE_IDS = FAMILIES.flatMap((family) => [
+  probeIdOf('TCP', family),
+  probeIdOf('UDP', family),
+]);
 
 /** For listings and counts, which leave the probe out. */
 export function isProbe(id: PortId): boolean {
-  return id === PROBE_IDS.TCP || id === PROBE_IDS.UDP;
+  return PROBE_IDS.includes(id);
 }
 
-export function probePort(protocol: ProbeProtocol, listenerPort: number): ProxiedPort {
-  const listener = { address: PROBE_BACKEND, port: listenerPort };
+export function probePort(
+  protocol: ProbeProtocol,
+  family: Family,
+  listenerPort: number,
+): ProxiedPort {
+  const listener = { address: LOOPBACK[family], port: listenerPort };
   return {
-    id: PROBE_IDS[protocol],
+    id: probeIdOf(protocol, family),
     service: PROBE_SERVICE,
     name: '',
     protocol,
-    family: 'IPv4',
-    frontends: [{ ...PROBE_FRONTEND, protocol, kind: 'ClusterIP' }],
+    family,
+    frontends: [{ address: STAND_INS[family], port: PROBE_PORT, protocol, kind: 'ClusterIP' }],
     internalLocal: false,
     externalLocal: false,
     affinitySeconds: 0,

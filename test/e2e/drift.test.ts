@@ -52,7 +52,9 @@ test('every table is filled again after it is emptied', async () => {
     for (const { table, keys } of all) table.delete(keys);
     return all.flatMap(({ keys }) => keys).length;
   });
-  assert.match(node.holdfast.output(), /Repairing map entries.*deleted in services.*default\/web/);
+  await node.holdfast.daemon!.waitForOutput(
+    /Repairing map entries.*deleted in services.*default\/web/,
+  );
 });
 
 test('an altered entry is put back, whether or not its seal fits', async () => {
@@ -106,7 +108,7 @@ test('the probe tells the cgroup hook from tc', async () => {
     process.execPath,
     '--input-type=module',
     '--eval',
-    'console.log(await (await import(process.argv[1])).dialTcp(AbortSignal.timeout(10_000)))',
+    'console.log(await (await import(process.argv[1])).dialTcp("IPv4", AbortSignal.timeout(10_000)))',
     join(PROJECT_ROOT, 'dist/agent/probe/dial.js'),
   ];
   assert.equal(await node.run(dial), 'cgroup\n');
@@ -116,4 +118,15 @@ test('the probe tells the cgroup hook from tc', async () => {
 test('an agent outside its --cgroup-root becomes ready', async () => {
   await node.useProxy('holdfast', [`--cgroup-root=${client.cgroup}`]);
   assert.equal((await node.probe(web.clusterIP())).backend, 'server');
+});
+
+test('a node with no IPv4 address becomes ready', async () => {
+  const lonely = await lab.addNode();
+  await lonely.register({ addresses: [lonely.address.IPv6] });
+  await lonely.run(['ip', '-4', 'address', 'flush', 'scope', 'global']);
+  await lonely.holdfast.start();
+  assert.doesNotMatch(
+    await lonely.run(['ip', '-4', 'route', 'show', 'table', 'local']),
+    /169\.254/,
+  );
 });

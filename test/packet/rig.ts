@@ -202,6 +202,10 @@ export class Rig {
     return this.#run('xdp_ingress', frame, context, XDP_VERDICTS);
   }
 
+  descriptorOf(program: string): number {
+    return this.#loaded.programs.get(program).fd;
+  }
+
   startExpiry() {
     assert.equal(this.programs.get('start_expiry')?.run(Buffer.alloc(64)).verdict, 0);
   }
@@ -253,7 +257,7 @@ export class Rig {
 }
 
 /** A buffer whose `family` is set goes out under that EtherType, whatever it holds. */
-function frameOf(packet: Segment | (Buffer & { family?: Family })) {
+export function frameOf(packet: Segment | (Buffer & { family?: Family })) {
   const bytes = Buffer.isBuffer(packet) ? packet : build(packet);
   const ipv6 = 'family' in packet ? packet.family === 'IPv6' : bytes.readUInt8(0) >> 4 === 6;
   return Buffer.concat([

@@ -1,12 +1,15 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import type { Tables } from '../../datapath/maps/table.ts';
 import { hasErrno, messageOf } from '../../errors.ts';
 import { log } from '../../log.ts';
+import { STAND_INS } from '../../model/frontends.ts';
+import { FAMILIES } from '../../net/address.ts';
 import { runsBeneath } from './cgroup.ts';
 import { dialTcp, dialUdp } from './dial.ts';
 
 const PERIOD_MS = 2000;
 const RETRY_MS = 200;
-const TIMEOUT_MS = 1000;
+const TIMEOUT_MS = 2000;
 /** One miss may be a busy node's. */
 const MISSES_TOLERATED = 1;
 
@@ -14,11 +17,13 @@ const MISSES_TOLERATED = 1;
 export class Probe {
   /** Why the datapath is not known to work, or undefined while it is. */
   fault: string | undefined = 'the datapath has not been probed yet';
+  readonly #settings: Tables['settings'];
   readonly #cgroupRoot: string | undefined;
   #isHooked: Promise<boolean> | undefined;
   #misses = 0;
 
-  constructor(cgroupRoot: string | undefined) {
+  constructor(settings: Tables['settings'], cgroupRoot: string | undefined) {
+    this.#settings = settings;
     this.#cgroupRoot = cgroupRoot;
   }
 
@@ -30,11 +35,16 @@ export class Probe {
   }
 
   async #attempt(): Promise<string | undefined> {
+    // Both families take one path through the programs, so one probe stands for both.
+    const routed = this.#settings.get(0)?.families.map(({ standIn }) => standIn);
+    const family = FAMILIES.find((each) => routed?.includes(STAND_INS[each]));
+    if (!family) return 'the datapath cannot be probed until the node has an address';
+
     let protocol = 'UDP';
     try {
-      await dialUdp(AbortSignal.timeout(TIMEOUT_MS));
+      await dialUdp(family, AbortSignal.timeout(TIMEOUT_MS));
       protocol = 'TCP';
-      const hook = await dialTcp(AbortSignal.timeout(TIMEOUT_MS));
+      const hook = await dialTcp(family, AbortSignal.timeout(TIMEOUT_MS));
       if (hook === 'cgroup' || !(await this.#expectsCgroupHook())) return undefined;
       return "the cgroup hooks did not translate the agent's own connection";
     } catch (error) {

@@ -27,6 +27,9 @@ const CLIENTS: Readonly<Record<string, string>> = {
   outside: 'not known to be a pod',
 };
 
+const BYPASS =
+  'endpoints on other nodes answer the client directly, which fails unless the route leads through this node';
+
 export default defineCommand({
   flags: {
     from: { type: ipAddress, help: "The client's address; this node's by default" },
@@ -91,12 +94,16 @@ function summaryOf({
 
 function matchRows(match: Match): Cell[][] {
   const { service, portName, frontend } = match;
+  const bypass = match.endpoints.some(
+    ({ standing, answersMayBypass }) => standing?.included && answersMayBypass,
+  );
   return [
     ['Service', portName ? `${service}, port ${portName}` : service],
     ['Frontend', frontend && `${frontend.kind} ${formatFrontend(frontend)}`],
     ['Endpoints', `the ${match.policy} set: ${match.policyReason}`],
     balancingRow(match),
     ['Source', `${match.masquerade ? 'rewritten' : 'kept'}: ${match.masqueradeReason}`],
+    ...labelled('Caution', bypass ? [BYPASS] : [], 'yellow'),
     ...warningRows(match.warnings),
   ];
 }

@@ -1,7 +1,7 @@
 // The node's connected UDP sockets are pointed at a stand-in address. Its route leads to the
 // loopback device, where tc egress picks each packet's backend and hands the packet back.
 import { isDeepStrictEqual } from 'node:util';
-import { STAND_IN } from '../../model/frontends.ts';
+import { STAND_INS } from '../../model/frontends.ts';
 import { type Address, FAMILIES, type Family } from '../../net/address.ts';
 import { acceptLocalSources } from '../netlink/interfaces.ts';
 import { deleteLocalRoute, listLocalRoutes, setLocalRoute } from '../netlink/routes.ts';
@@ -9,10 +9,6 @@ import type { Findings } from './findings.ts';
 import { LOOPBACK_INDEX } from './network.ts';
 import { nodeAddress, type NodeView } from './node-entries.ts';
 
-export const STAND_INS: Readonly<Record<Family, Address>> = {
-  IPv4: STAND_IN,
-  IPv6: 'fd48:6f6c:6466::1',
-};
 /** The socket cannot learn the real path's MTU, so it keeps to one that every path has. */
 const MTU = 1280;
 
