@@ -1,8 +1,11 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { peakOf } from '../datapath/plan/capacity.ts';
 import { type Counts, noEntries, TABLES } from '../datapath/plan/entries.ts';
 import type { Mirror } from '../datapath/plan/mirror.ts';
 import { type Batch, type Changes, planWrites } from '../datapath/plan/plan.ts';
 import type { ServiceTables } from './tables.ts';
+
+const WRITES_PER_TURN = 4096;
 
 /** Carries out plans, and keeps the mirror true whether or not they succeed. */
 export class Programmer {
@@ -28,14 +31,30 @@ export class Programmer {
     for (;;) {
       const plan = planWrites(this.#mirror, changes);
       const peak = peakOf(this.#mirror, plan);
-      if (this.#fits(peak)) {
-        plan.forEach((batch) => this.#write(batch));
-        for (const id of changes.keys()) this.#mirror.settle(id);
-        return;
-      }
+      if (this.#fits(peak)) return this.#carryOut(plan, changes);
       // An audit may correct the mirror while the tables grow, so the plan is made again.
       await this.#tables.grow(peak);
     }
+  }
+
+  /** Every prefix of a plan is a valid table, so a long one can pause for the event loop anywhere. */
+  async #carryOut(plan: readonly Batch[], changes: Changes): Promise<void> {
+    let sincePause = 0;
+    let paused = false;
+    for (const batch of plan) {
+      for (let start = 0; start < batch.entries.length; start += WRITES_PER_TURN) {
+        if (sincePause >= WRITES_PER_TURN) {
+          await nextTurn();
+          sincePause = 0;
+          paused = true;
+        }
+        const entries = batch.entries.slice(start, start + WRITES_PER_TURN);
+        this.#write({ ...batch, entries });
+        sincePause += entries.length;
+      }
+    }
+    // During a pause an audit may have found drift, which only a full comparison would repair.
+    if (!paused) for (const id of changes.keys()) this.#mirror.settle(id);
   }
 
   #fits(need: Counts): boolean {

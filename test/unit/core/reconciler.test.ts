@@ -1,6 +1,8 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setImmediate as nextTurn } from 'node:timers/promises';
+import { setFlagsFromString } from 'node:v8';
+import { runInNewContext } from 'node:vm';
 import fc from 'fast-check';
 import { audit, type Drift } from '../../../src/agent/audit.ts';
 import type { Endpoint } from '../../../src/source/objects.ts';
@@ -103,7 +105,7 @@ test('warns the loser of a frontend once, and hands it over in one write', async
 });
 
 test('names a Service that does not fit, serves the others, and takes it when room is made', async () => {
-  const { tables, events, serve, settled } = await startAgent(undefined, { limit: 20 });
+  const { tables, events, reconciler, serve, settled } = await startAgent(undefined, { limit: 20 });
   await serve(clusterOf({ a: pods(12), b: pods(12), c: pods(3) }));
   assertHolds(tables, portsOf(clusterOf({ a: pods(12), c: pods(3) })));
   assert.deepEqual(
@@ -113,7 +115,7 @@ test('names a Service that does not fit, serves the others, and takes it when ro
 
   const smaller = clusterOf({ b: pods(12), c: pods(3) });
   await serve(smaller);
-  await settled();
+  while (reconciler.notices.size > 0) await settled();
   assertHolds(tables, portsOf(smaller));
 });
 
@@ -199,4 +201,25 @@ test('an audit finds what was deleted, altered and added, and nothing else', asy
   for (const id of drifts.flatMap(({ ids }) => ids)) reconciler.revisit(id);
   await settled();
   assertHolds(tables, portsOf(cluster));
+});
+
+test('Services that have come and gone leave nothing in memory', async () => {
+  setFlagsFromString('--expose-gc');
+  const collectGarbage = runInNewContext('gc');
+  const { tables, serve } = await startAgent(undefined, { limit: 1 << 20 });
+  const heapAfter = async (rounds: readonly number[]) => {
+    for (const round of rounds) {
+      const services = pods(2000, 2000 * round).map(({ address }) =>
+        service(address, { clusterIPs: [address] }),
+      );
+      await serve({ services, slices: [] });
+    }
+    await serve({ services: [], slices: [] });
+    tables.log.length = 0;
+    collectGarbage();
+    return process.memoryUsage().heapUsed;
+  };
+  const warm = await heapAfter([1, 2]);
+  const growth = (await heapAfter([3, 4, 5, 6, 7, 8, 9, 10])) - warm;
+  assert.ok(growth / 16_000 < 32, `${growth} bytes stayed behind`);
 });
