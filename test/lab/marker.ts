@@ -29,8 +29,11 @@ export class Marker {
     this.#nextRound ??= this.#inTurn(async () => {
       this.#nextRound = undefined;
       if (hosts().length === 0) return;
-      await this.#move();
-      await Promise.all(hosts().map((host) => this.#reach(host)));
+      // A proxy may apply the first move together with the earlier changes, and removals come last.
+      for (let move = 0; move < 2; move++) {
+        await this.#move();
+        await Promise.all(hosts().map((host) => this.#reach(host)));
+      }
     });
     return this.#nextRound;
   }
