@@ -203,7 +203,7 @@ export class Rig {
   }
 
   descriptorOf(program: string): number {
-    return this.#loaded.programs.get(program).fd;
+    return this.programs.get(program)!.fd;
   }
 
   startExpiry() {
