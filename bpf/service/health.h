@@ -58,16 +58,18 @@ SUBPROGRAM int is_given_up_on(const struct connection *connection, const struct 
   return state && is_ranked(state) && is_silent_to(state, client);
 }
 
+// It counts down from a number that the verifier does not know. From a known one, Linux 6.12 would
+// follow the loop value by value and never finish.
 struct skip_count {
   const struct request *request;
-  __u32 skipped;
+  __u32 others;
 };
 
 static long count_if_skipped(__u32 index, struct skip_count *count) {
   struct slot slot = {};
   if (read_slot(&count->request->set, index, &slot)) {
     struct backend_state *state = find_backend_state(count->request->frontend.id, &slot.backend);
-    count->skipped += state && *rank_in(state, count->request);
+    count->others -= state && *rank_in(state, count->request);
   }
   return 0;
 }
@@ -77,11 +79,12 @@ INLINE void try_to_skip(const struct request *request, struct backend_state *sta
   enum { BEYOND_ANY_HALF = 1U << 31 };
   __u32 *rank = rank_in(state, request);
   __sync_lock_test_and_set(rank, BEYOND_ANY_HALF);
-  struct skip_count count = {request, 0};
+  struct skip_count count = {request, request->set.count};
   bpf_loop(request->set.count, count_if_skipped, &count, 0);
+  __u32 skipped = request->set.count - count.others;
   state->last_trial = now();
   // An answer that came meanwhile has cleared the mark, and has the last word.
-  __u32 earned = rank_holds(count.skipped, &request->set) ? count.skipped : 0;
+  __u32 earned = rank_holds(skipped, &request->set) ? skipped : 0;
   if (__sync_val_compare_and_swap(rank, BEYOND_ANY_HALF, earned) == BEYOND_ANY_HALF && earned)
     report(OUTCOME_BACKEND_SKIPPED, &request->tuple, request->frontend.id, &request->backend);
   else
