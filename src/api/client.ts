@@ -9,7 +9,7 @@ import { checkSocketPath } from './socket-path.ts';
 export type StatusClient = Client<typeof StatusService>;
 
 const BASE_URL = 'http://holdfast';
-const TIMEOUT_MS = 10_000;
+const TIMEOUT_MS = 30_000;
 const ERROR_CODES: Partial<Record<Code, ErrorCode>> = {
   [Code.InvalidArgument]: 'usage',
   [Code.NotFound]: 'not-found',
