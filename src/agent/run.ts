@@ -1,4 +1,5 @@
 import { once } from 'node:events';
+import { setFlagsFromString } from 'node:v8';
 import { Registry } from 'prom-client';
 import { serveApi } from '../api/server.ts';
 import type { AgentConfig } from '../config/agent-config.ts';
@@ -17,6 +18,8 @@ import { listenForProbes } from './probe/listeners.ts';
 
 /** Runs until SIGTERM or SIGINT. Whenever and however it ends, nothing leaves the kernel. */
 export async function runAgent(config: AgentConfig): Promise<void> {
+  // Left alone, the young generation grows to 48 MiB during the first list and never shrinks.
+  setFlagsFromString('--semi-space-growth-factor=1');
   const stopping = new AbortController();
   const { signal } = stopping;
   for (const name of ['SIGTERM', 'SIGINT']) process.once(name, () => stopping.abort(name));

@@ -11,6 +11,7 @@ export type Address = string;
 
 export const ADDRESS_BYTES = 16;
 const IPV4_OFFSET = 12;
+const DIGIT_ZERO = '0'.charCodeAt(0);
 const IPV4_MAPPED_PREFIX = Buffer.from('00000000000000000000ffff', 'hex');
 const DOTTED_QUAD = /^(\d{1,9})\.(\d{1,9})\.(\d{1,9})\.(\d{1,9})$/;
 
@@ -34,7 +35,7 @@ export function parseAddress(text: string): Address | undefined {
 export function writeAddress(address: Address, target: Buffer, offset = 0): void {
   if (familyOf(address) === 'IPv4') {
     target.set(IPV4_MAPPED_PREFIX, offset);
-    target.set(address.split('.').map(Number), offset + IPV4_OFFSET);
+    target.writeUInt32BE(ipv4Number(address), offset + IPV4_OFFSET);
     return;
   }
   const [head = [], tail = []] = address.split('::').map((half) => (half ? half.split(':') : []));
@@ -68,6 +69,17 @@ export function readAddress(source: Buffer, offset = 0): Address {
 /** `10.0.0.1:80` or `[fd00::1]:80`. */
 export function joinHostPort(address: Address, port: number): string {
   return familyOf(address) === 'IPv6' ? `[${address}]:${port}` : `${address}:${port}`;
+}
+
+/** Without making strings or arrays: a cold start does this for every endpoint. */
+function ipv4Number(address: Address): number {
+  let [number, octet] = [0, 0];
+  for (let i = 0; i < address.length; i++) {
+    const digit = address.charCodeAt(i) - DIGIT_ZERO;
+    if (digit < 0) number = number * 256 + octet;
+    octet = digit < 0 ? 0 : octet * 10 + digit;
+  }
+  return number * 256 + octet;
 }
 
 function parseOctets(text: string): number[] | undefined {

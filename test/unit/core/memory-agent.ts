@@ -11,7 +11,10 @@ import { MemoryTables } from './memory-tables.ts';
 
 log.level = 'silent';
 
-export async function startAgent(tables = new MemoryTables(), options: Partial<ReconcilerOptions> = {}) {
+export async function startAgent(
+  tables = new MemoryTables(),
+  options: Partial<ReconcilerOptions> = {},
+) {
   const store = new ClusterStore();
   const mirror = await adopt(tables);
   const events: ClusterEvent[] = [];
@@ -48,4 +51,3 @@ export async function startAgent(tables = new MemoryTables(), options: Partial<R
   };
   return { tables, store, mirror, events, syncs, reconciler, load, settled, serve };
 }
-
