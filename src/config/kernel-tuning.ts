@@ -37,7 +37,8 @@ export async function tuneKernel(tuning: KernelTuning, root = '/'): Promise<void
   }
   for (const [name, value] of Object.entries(tuning.conntrack))
     await set(`${conntrack}_${name}`, value);
-  await set('proc/self/oom_score_adj', tuning.oomScoreAdj);
+  // In the DaemonSet the kubelet has set this, and the agent lacks the capability to lower it.
+  if (net !== HOST_NET) await set('proc/self/oom_score_adj', tuning.oomScoreAdj);
 
   if (failures.length > 0) {
     log.warn(
