@@ -24,4 +24,4 @@ sh scripts/lint.sh
 run_tests "$(nproc)" 5 test/unit test/packet
 # These spend much of their time waiting, so one more than there are cores.
 run_tests $(($(nproc) + 1)) 12 test/e2e
-if [ "$use" = full ]; then run_tests 1 45 test/slow; fi
+if [ "$use" = full ]; then run_tests $(($(nproc) + 1)) 45 test/slow; fi

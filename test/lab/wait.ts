@@ -7,6 +7,8 @@ export interface WaitOptions {
 }
 
 const DEFAULT_TIMEOUT_MS = 60_000;
+/** How many times slower an emulated machine is. Polling at the usual rate would swamp it. */
+const SLOWDOWN = Number(process.env.LAB_SLOWDOWN ?? 1);
 
 /** Thrown from a condition that can no longer come true, to end the wait at once. */
 export class Hopeless extends Error {}
@@ -16,14 +18,14 @@ export async function eventually<T>(
   attempt: () => T | Promise<T>,
   { timeoutMs = DEFAULT_TIMEOUT_MS, intervalMs = 50 }: WaitOptions = {},
 ): Promise<T> {
-  const deadline = performance.now() + timeoutMs;
+  const deadline = performance.now() + timeoutMs * SLOWDOWN;
   for (;;) {
     try {
       return await attempt();
     } catch (error) {
       if (error instanceof Hopeless || performance.now() > deadline) throw error;
     }
-    await sleep(intervalMs);
+    await sleep(intervalMs * SLOWDOWN);
   }
 }
 

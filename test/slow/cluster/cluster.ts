@@ -1,0 +1,151 @@
+// A one-node cluster with real controllers, and kube-proxy as kubeadm installs it.
+import assert from 'node:assert/strict';
+import { readdirSync, readFileSync, statSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { both, CLUSTER_CIDRS, ControlPlane, Daemon, Host, Lab, run } from '../../lab/index.ts';
+import { SANDBOX_ADDRESS, scratchDirectory, SERVICE_CIDRS, waitFor } from '../../lab/index.ts';
+import { startKubelet } from './kubelet.ts';
+
+export const PATIENCE = { timeoutMs: 180_000, intervalMs: 250 };
+
+const CONTROLLERS = [
+  ...['daemonset', 'deployment', 'replicaset', 'endpointslice', 'garbage-collector'],
+  ...['serviceaccount', 'root-ca-certificate-publisher'],
+].map((name) => `${name}-controller`);
+
+/** The lab's clients and servers, in the network of a pod that the kubelet made. */
+class PodNetwork extends Host {
+  constructor(name, address, node) {
+    super(name, address, node.cgroup, `pod-${name}`);
+  }
+}
+
+export class Cluster {
+  static async start() {
+    const plane = await ControlPlane.start([
+      '--allow-privileged',
+      '--kubelet-preferred-address-types=InternalIP',
+      '--disable-admission-plugins=TaintNodesByCondition',
+    ]);
+    const cluster = new Cluster(await Lab.start({ nodes: 1, source: plane, proxy: 'none' }));
+    await cluster.#boot();
+    return cluster;
+  }
+
+  constructor(lab) {
+    const { port, accounts } = lab.controlPlane;
+    this.lab = lab;
+    this.node = lab.nodes[0];
+    this.server = `https://${SANDBOX_ADDRESS.IPv4}:${port}`;
+    this.kubeconfig = lab.controlPlane.kubeconfig(this.server, accounts.adminToken);
+    this.env = { KUBECONFIG: this.kubeconfig, HOME: scratchDirectory('home') };
+  }
+
+  /** Runs kubectl in kube-system. A string is split at its spaces. */
+  kubectl(args, input) {
+    const words = typeof args === 'string' ? args.split(' ') : args;
+    return run(['kubectl', '--namespace=kube-system', ...words], { env: this.env, input });
+  }
+
+  async get(what) {
+    return JSON.parse(await this.kubectl(`get ${what} --output=json`));
+  }
+
+  /** Waits for a rollout, and shows the pods' events and logs if it fails. */
+  async rolledOut(what) {
+    try {
+      await this.kubectl(`rollout status ${what} --timeout=${PATIENCE.timeoutMs}ms`);
+    } catch (cause) {
+      const logs = await this.kubectl(`logs ${what} --all-containers --tail=40`).catch(String);
+      throw new Error(`${what} did not roll out\n${await this.kubectl('events')}\n${logs}`, {
+        cause,
+      });
+    }
+  }
+
+  /** Finds the pod by the host name in its process's environment. */
+  async enterPod(name) {
+    const isOfPod = (pid) => {
+      try {
+        return readFileSync(`/proc/${pid}/environ`, 'utf8').includes(`HOSTNAME=${name}\0`);
+      } catch {
+        return false; // No process, or one that has just ended.
+      }
+    };
+    const pid = await waitFor(
+      `the pod ${name}`,
+      () => readdirSync('/proc').find(isOfPod),
+      PATIENCE,
+    );
+    const host = new PodNetwork(name, undefined, this.node);
+    await run(['ip', 'netns', 'attach', host.netns, pid]);
+    return host.open();
+  }
+
+  async #boot() {
+    const common = [`--kubeconfig=${this.kubeconfig}`, '--leader-elect=false', '--secure-port=0'];
+    new Daemon(['kube-scheduler', ...common]);
+    new Daemon([
+      'kube-controller-manager',
+      ...common,
+      `--controllers=${CONTROLLERS}`,
+      `--root-ca-file=${this.lab.controlPlane.certificates.caFile}`,
+    ]);
+    await this.#addKubeProxy();
+
+    const { daemon, root } = await startKubelet(this.node, this.kubeconfig);
+    this.root = root;
+    assert.equal(
+      statSync(join(root, 'sys/fs/cgroup')).ino,
+      statSync(this.node.cgroup).ino,
+      "what a DaemonSet takes for the host's cgroup root must be the node's own cgroup",
+    );
+    await daemon.waitForOutput(/Started kubelet/, PATIENCE);
+    await this.rolledOut('daemonset/kube-proxy');
+  }
+
+  async #addKubeProxy() {
+    const kubeadm = { apiVersion: 'kubeadm.k8s.io/v1beta4' };
+    const documents = [
+      {
+        ...kubeadm,
+        kind: 'InitConfiguration',
+        localAPIEndpoint: {
+          advertiseAddress: SANDBOX_ADDRESS.IPv4,
+          bindPort: this.lab.controlPlane.port,
+        },
+        nodeRegistration: { name: this.node.name },
+      },
+      {
+        ...kubeadm,
+        kind: 'ClusterConfiguration',
+        kubernetesVersion: (await run(['kubeadm', 'version', '--output=short'])).trim(),
+        networking: {
+          podSubnet: `${both(CLUSTER_CIDRS)}`,
+          serviceSubnet: `${both(SERVICE_CIDRS)}`,
+        },
+      },
+      {
+        apiVersion: 'kubeproxy.config.k8s.io/v1alpha1',
+        kind: 'KubeProxyConfiguration',
+        // The size of the conntrack table belongs to the whole machine.
+        conntrack: { maxPerCore: 0 },
+      },
+    ];
+    const config = join(scratchDirectory('kubeadm'), 'config.yaml');
+    writeFileSync(config, documents.map((each) => JSON.stringify(each)).join('\n---\n'));
+    const phase = ['kubeadm', 'init', 'phase', 'addon', 'kube-proxy'];
+    await run([...phase, `--config=${config}`, `--kubeconfig=${this.kubeconfig}`]);
+
+    const spec = {
+      containers: [{ name: 'kube-proxy', image: 'kube-proxy:local' }],
+      volumes: [{ name: 'lib-modules', hostPath: null, emptyDir: {} }],
+    };
+    await this.patchKubeProxy(spec);
+  }
+
+  patchKubeProxy(spec) {
+    const patch = JSON.stringify({ spec: { template: { spec } } });
+    return this.kubectl(['patch', 'daemonset/kube-proxy', `--patch=${patch}`]);
+  }
+}
