@@ -145,7 +145,7 @@ test('after a reboot', async (t) => {
       await both();
       const peers = await node.run(['ss', '-Htn', 'state', 'established', `dport = ${plane.port}`]);
       assert.ok(peers.includes(SANDBOX_ADDRESS.IPv4));
-      assert.equal(logged(node, /ClusterIP works only once/), 1);
+      assert.equal(logged(node, /After a reboot only the snapshot.*ClusterIP works only once/), 1);
     },
   );
 

@@ -11,7 +11,10 @@ const { MAPS } = layout;
 const address = fc.oneof(fc.ipV4(), fc.ipV6()).map((text) => parseAddress(text)!);
 const slot = fc.record({
   key: fc.record({ id: fc.bigInt(0n, 2n ** 64n - 1n), scope: fc.nat(1), index: fc.nat() }),
-  value: fc.record({ backend: fc.record({ address, port: fc.nat(65535), flags: fc.nat(1) }) }),
+  value: fc.record({
+    backend: fc.record({ address, port: fc.nat(65535), flags: fc.nat(1) }),
+    weight: fc.nat(),
+  }),
 });
 
 test('the generated layout matches the built object', () => {
