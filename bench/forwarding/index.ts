@@ -13,9 +13,9 @@ export const forwarding: Measure = async ({ networks, rounds, among, record }) =
     const totals = [];
     let generatorCost = Infinity;
     for (let round = 0; round < rounds; round++) {
-      await rig.node.useProxy('none');
-      generatorCost = Math.min(generatorCost, await rig.generatorCost(FLOWS));
       for (const contender of among('iptables', 'nftables', 'holdfast', 'xdp')) {
+        await rig.node.useProxy('none');
+        generatorCost = Math.min(generatorCost, await rig.generatorCost(FLOWS));
         await rig.node.useProxy(CONTENDERS[contender].proxy, CONTENDERS[contender].flags);
         await rig.lab.synced();
         await rig.establish(frames);

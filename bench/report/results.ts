@@ -33,6 +33,15 @@ export function median(values: readonly number[]): number {
   return middle.reduce((sum, value) => sum + value) / middle.length;
 }
 
+/** These time nothing but CPU work, which a busy host can only slow down. */
+const BY_BEST_ROUND = ['forwarding', 'sockets'];
+
+/** The one number that stands for a cell in ratios and charts. */
+export function summarise(measure: string, row: string, { samples }: Cell): number {
+  if (!BY_BEST_ROUND.includes(measure)) return median(samples);
+  return row.endsWith('/s') ? Math.max(...samples) : Math.min(...samples);
+}
+
 /** Three significant digits, or more where there are more before the point. */
 export function figure(value: number): string {
   const digits = value >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 };

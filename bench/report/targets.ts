@@ -1,6 +1,6 @@
 // The project's targets, judged from the results. Each ratio is taken within one run.
 import type { Contender } from '../contenders.ts';
-import { figure, median, type Results } from './results.ts';
+import { figure, type Results, summarise } from './results.ts';
 import { markdownTable } from './table.ts';
 
 type Verdict = readonly [measure: string, target: string, result: string, met: string];
@@ -25,7 +25,7 @@ function reader(
   return (row, ...contenders) =>
     contenders.flatMap((contender) => {
       const cell = results[measure]?.rows[row]?.[contender];
-      return cell ? [median(cell.samples)] : [];
+      return cell ? [summarise(measure, row, cell)] : [];
     });
 }
 

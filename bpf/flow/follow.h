@@ -99,7 +99,7 @@ INLINE void translate(const struct match *match, const struct tuple *key, bool s
 // A packet may meet its flow at two hooks. It is tracked at one: a request where it first arrives,
 // and a reply where it gets the frontend's address back.
 INLINE void track_match(const struct match *match, const struct packet *packet, bool short_cut,
-                        __u32 ifindex) {
+                        __u32 ifindex, instant at) {
   struct flow *flow = match->flow;
   bool at_other_hook =
       match->role == ROLE_INNER ||
@@ -110,7 +110,7 @@ INLINE void track_match(const struct match *match, const struct packet *packet, 
     flow->arrival_ifindex = ifindex;
   enum end from = match->role == ROLE_OWNER ? CLIENT : BACKEND;
   enum flow_state before = flow->state;
-  track_packet(flow, packet, from);
+  track_packet(flow, packet, from, at);
   if (flow->flags & (FLOW_IS_LOAD | FLOW_WATCHED))
     track_backend(flow, &match->owner, packet, from, before);
   save_flow(&match->owner, flow);
@@ -159,7 +159,7 @@ SUBPROGRAM int follow_flow(const struct packet *packet, struct translation *out,
     return FOLLOW_UNKNOWN;
   }
   if (!(mode & JUST_LOOK))
-    track_match(&match, packet, short_cut, ifindex);
+    track_match(&match, packet, short_cut, ifindex, now());
   else if (packet->quoted && is_refusal(&match))
     note_refusal(&match.flow->connection, &match.owner.source);
   return FOLLOW_TRANSLATED;

@@ -33,8 +33,8 @@ INLINE bool is_neighbours_turn(const __u8 *address, bool take) {
   return true;
 }
 
-INLINE bool hop_is_good_for(const struct hop *hop, __u32 length) {
-  return length <= hop->length && !older_than(hop->looked_up, HOP_LIFETIME);
+INLINE bool hop_is_good_for(const struct hop *hop, __u32 length, instant at) {
+  return length <= hop->length && at <= hop->looked_up + HOP_LIFETIME;
 }
 
 SUBPROGRAM int remember_hop(const struct tuple *tuple, struct hop *hop) {

@@ -69,28 +69,34 @@ INLINE void track_sctp(struct flow *flow, const struct packet *packet, enum end 
   }
 }
 
-INLINE void track_from(struct flow *flow, const struct packet *packet, enum end from) {
-  if (packet->tuple.protocol == PROTOCOL_UDP)
-    track_exchange(flow, from);
-  else if (packet->tuple.protocol == PROTOCOL_TCP)
+INLINE void track_connection_from(struct flow *flow, const struct packet *packet, enum end from) {
+  if (packet->tuple.protocol == PROTOCOL_TCP)
     track_tcp(flow, packet, from);
   else
     track_sctp(flow, packet, from);
 }
 
-SUBPROGRAM int track_packet(struct flow *flow, const struct packet *packet, enum end from) {
+SUBPROGRAM int track_connection(struct flow *flow, const struct packet *packet, enum end from) {
   if (!flow || !packet)
     return 0;
-  flow->seen = now();
-  __sync_fetch_and_add(&flow->connection.uncounted, one_packet_of(packet->length));
   if (from == CLIENT) {
-    track_from(flow, packet, CLIENT);
+    track_connection_from(flow, packet, CLIENT);
     return 0;
   }
-  track_from(flow, packet, BACKEND);
+  track_connection_from(flow, packet, BACKEND);
   if (flow->connection.marks[CLIENT] & MARK_STRAY_SYN)
     flow->connection.marks[CLIENT] &= ~MARK_STRAY_SYN;
   return 0;
+}
+
+INLINE void track_packet(struct flow *flow, const struct packet *packet, enum end from,
+                         instant at) {
+  flow->seen = at;
+  __sync_fetch_and_add(&flow->connection.uncounted, one_packet_of(packet->length));
+  if (packet->tuple.protocol == PROTOCOL_UDP)
+    track_exchange(flow, from);
+  else
+    track_connection(flow, packet, from);
 }
 
 // Passes on what a packet says about the backend. `before` is the flow's state before the packet.
