@@ -36,17 +36,16 @@ export async function measureBurst(
   });
   await watch('in a burst', burst);
 
-  // A restarted server has forgotten the changes that the agent slept through, so it must list.
+  // A restarted server cannot resume a watch from before its latest change, so the agent must list.
   const lists = (): Promise<number> => metric(node, 'holdfast_api_lists_total');
   const before = await lists();
   agent?.kill('SIGSTOP');
-  await lab.controlPlane.restartServer();
   await stage.changeUnwatched();
   await lab.controlPlane.restartServer();
   agent?.kill('SIGCONT');
   await watch(
     'in a relist',
-    waitFor('a relist', async () => (await lists()) >= before + 2, { intervalMs: 200 }),
+    waitFor('a relist', async () => (await lists()) > before, { intervalMs: 200 }),
   );
 }
 

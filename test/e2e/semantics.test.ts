@@ -194,6 +194,20 @@ describe('choosing endpoints', () => {
     });
   }
 
+  test('unready and terminating pods are reached only with publishNotReadyAddresses', async () => {
+    // For such a Service the controller says that every endpoint is ready, and the truth otherwise.
+    const endpoints = (ready) => [
+      { host: local, conditions: { ready, serving: false } },
+      { host: remote, conditions: { ...EVICTED, ready } },
+    ];
+    const web = await lab.expose('unready', { backends: endpoints(false) });
+    await assertServedBy(pod, web.clusterIP('UDP'), 'refused');
+
+    await web.update({ publishNotReadyAddresses: true, backends: endpoints(true) });
+    for (const protocol of TRANSPORTS)
+      await assertServedBy(pod, web.clusterIP(protocol), 'local', 'remote');
+  });
+
   test('ports are matched by name and protocol, and may differ between slices', async () => {
     await remote.serve({ name: 'remote-admin', port: 9001 });
     await local.serve({ name: 'local-admin', port: 9002 });

@@ -60,6 +60,14 @@ test('an IPv6 socket reaches an IPv4 Service at its mapped address', () =>
 test('getpeername gives the address that was asked for', () =>
   assertPeersAreFrontends([...waysFrom(node), ...localhostWays]));
 
+// As the kernel's NFS client does.
+test('a client that reconnects to its socket’s peer follows a server that has moved', async () => {
+  const share = await lab.expose('share', { backends: [backends.local] });
+  const peer = await peerName(node, share.clusterIP());
+  await share.update({ backends: [backends.remote] });
+  assertResult(await node.probe({ ...peer, protocol: 'TCP' }), 'remote');
+});
+
 test('a hostNetwork pod is served as the node is', () =>
   assertServed(waysFrom(node).map((way) => ({ ...way, from: backends['local-host'] }))));
 
