@@ -208,6 +208,41 @@ INLINE void announce_flow(const struct workbench *bench, bool moved) {
     note_attempt(&bench->request);
 }
 
+// A bridge's ports see frames that are for the bridge as another host's.
+INLINE bool is_for_this_node(const struct __sk_buff *skb, enum device_flags arrival) {
+  return skb->pkt_type == PACKET_HOST ||
+         (skb->pkt_type == PACKET_OTHERHOST && (arrival & DEVICE_BRIDGE_PORT));
+}
+
+// Whether the flow that was removed is one whose SYN the backend never answered.
+INLINE bool replaces_unanswered(const struct workbench *bench) {
+  return bench->replaces && bench->removed.state == FLOW_OPENING &&
+         bench->owner.protocol != PROTOCOL_UDP;
+}
+
+// Finishes the flow that has been drafted.
+INLINE enum exit complete_flow(struct __sk_buff *skb, struct workbench *bench) {
+  const struct connection *old = &bench->removed.connection;
+  const struct backend *backend = &bench->request.backend;
+  bool stays = bench->replaces && is_backend(&old->backend, &backend->address, backend->port);
+  bool moves = bench->replaces && !stays &&
+               (bench->owner.protocol == PROTOCOL_UDP || replaces_unanswered(bench));
+  if (stays)
+    bench->flow.inner_port = bench->removed.inner_port;
+  if (moves)
+    add_traffic(old->id, &old->backend, 0, 0, 1);
+  bool backend_is_frontend =
+      bench->request.frontend.id &&
+      is_backend(backend, &bench->owner.destination, bench->owner.destination_port);
+
+  if (!make_room(&bench->removed))
+    return refuse_packet(bench, OUTCOME_DROP_FLOW_TABLE_FULL);
+  enum exit exit = install_flow(skb, stays || backend_is_frontend);
+  if (exit == EXIT_ONWARD)
+    announce_flow(bench, moves);
+  return exit;
+}
+
 // Returns EXIT_ONWARD if the packet now has a flow, and otherwise what to do with it.
 SUBPROGRAM int open_flow(struct __sk_buff *skb, const struct packet *packet, bool outlived) {
   struct workbench *bench = get_workbench();
@@ -215,51 +250,25 @@ SUBPROGRAM int open_flow(struct __sk_buff *skb, const struct packet *packet, boo
     return EXIT_UNTOUCHED;
   bench->owner = packet->tuple;
   enum reading found = find_service(skb, outlived);
-  if (found == READ_ABSENT && !outlived && !clashes_with_flow(&bench->owner, &bench->key))
-    return EXIT_UNTOUCHED;
-  if (!is_well_formed(skb, packet))
+  bool needed = found != READ_ABSENT || outlived || clashes_with_flow(&bench->owner, &bench->key);
+  if (!needed || !is_well_formed(skb, packet))
     return EXIT_UNTOUCHED;
 
-  struct request *request = &bench->request;
   const struct device *device = find_device(skb->ifindex);
   enum device_flags arrival = device ? device->flags : 0;
   bench->client_netns = device ? device->peer_netns : -1;
   if (packet->tuple.side == SIDE_INGRESS) {
-    // A bridge's ports see frames that are for the bridge as another host's.
-    if (skb->pkt_type != PACKET_HOST &&
-        !(skb->pkt_type == PACKET_OTHERHOST && (arrival & DEVICE_BRIDGE_PORT)))
+    if (!is_for_this_node(skb, arrival))
       return EXIT_UNTOUCHED;
-    request->origin = origin_of(&packet->tuple.source, arrival);
+    bench->request.origin = origin_of(&packet->tuple.source, arrival);
   }
 
   bench->replaces = outlived && remove_outlived(bench, packet);
-  const struct flow *old = &bench->removed;
-  // The client is repeating a SYN that this backend did not answer.
-  bool unanswered =
-      bench->replaces && old->state == FLOW_OPENING && packet->tuple.protocol != PROTOCOL_UDP;
-  if (unanswered)
-    request->backend = old->connection.backend;
+  if (replaces_unanswered(bench))
+    bench->request.backend = bench->removed.connection.backend;
   enum exit exit = choose_destination(skb, found);
   if (exit != EXIT_ONWARD)
     return exit;
-
   draft_flow(skb, bench, packet, arrival);
-  const struct backend *backend = &request->backend;
-  bool same_backend =
-      bench->replaces && is_backend(&old->connection.backend, &backend->address, backend->port);
-  bool moved =
-      bench->replaces && !same_backend && (unanswered || packet->tuple.protocol == PROTOCOL_UDP);
-  if (moved)
-    add_traffic(old->connection.id, &old->connection.backend, 0, 0, 1);
-  if (same_backend)
-    bench->flow.inner_port = old->inner_port;
-  bool is_frontend = request->frontend.id &&
-                     is_backend(backend, &bench->owner.destination, bench->owner.destination_port);
-
-  if (!make_room(&bench->removed))
-    return refuse_packet(bench, OUTCOME_DROP_FLOW_TABLE_FULL);
-  exit = install_flow(skb, same_backend || is_frontend);
-  if (exit == EXIT_ONWARD)
-    announce_flow(bench, moved);
-  return exit;
+  return complete_flow(skb, bench);
 }
