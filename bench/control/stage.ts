@@ -7,7 +7,7 @@ import {
   SERVICE_CIDRS,
   tcp,
 } from '../../test/lab/index.ts';
-import type { SliceObject } from '../../test/lab/index.ts';
+import { type SliceObject, waitFor } from '../../test/lab/index.ts';
 import type { LabNode } from '../../test/lab/node.ts';
 import type { ProxyProcess } from '../../test/lab/proxies/proxy.ts';
 import type { Contender } from '../contenders.ts';
@@ -87,6 +87,11 @@ export class Stage {
       this.node.kubeProxy.daemon = undefined;
     }
     await this.node.useProxy('none');
+    // Links detach one by one after their pins have gone.
+    await waitFor('the Service to go unserved', async () => {
+      const { verdict } = await this.#client.probe(TARGET, { timeoutMs: 100 });
+      return verdict === 'unreachable';
+    });
   }
 
   #timeToAnswer(act: () => unknown): Promise<number | undefined> {

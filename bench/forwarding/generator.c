@@ -4,6 +4,7 @@
 // in nanoseconds.
 #include "../tool.h"
 
+#include <errno.h>
 #include <linux/if_packet.h>
 #include <net/if.h>
 #include <sys/socket.h>
@@ -38,13 +39,16 @@ static int open_device(const char *name) {
 static long least(long a, long b) { return a < b ? a : b; }
 
 static void send_burst(int fd, long frame_count, long packets) {
-  for (long sent = 0; sent < packets;) {
+  for (long sent = 0, refused = 0; sent < packets;) {
     long first = sent % frame_count;
     int batch =
         sendmmsg(fd, &messages[first], least(BATCH, least(frame_count - first, packets - sent)), 0);
-    if (batch < 0)
+    if (batch > 0)
+      sent += batch;
+    else if (errno == ENOBUFS && ++refused < packets)
+      sched_yield(); // The far side has been left to ksoftirqd, and its ring is full.
+    else
       err(1, "sendmmsg");
-    sent += batch;
   }
 }
 
