@@ -15,6 +15,8 @@ enum constants {
   TUPLES_PER_FLOW = 4,
   // Room in the flow queue beyond its limit, for CPUs that admit a flow at the same moment.
   FLOW_QUEUE_SLACK = 1024,
+  // The width of an index into `flow_pairs`.
+  FLOW_PAIR_BITS = 15,
   // The port that the node's sockets connect to on the stand-in address.
   STAND_IN_PORT = 9,
   // With its key and the map's own header, a page stays within a 2 KiB allocation.

@@ -44,9 +44,11 @@ MAP(devices, HASH, struct device_key, struct device, 1 << 14, BPF_F_NO_PREALLOC)
 MAP(settings, ARRAY, __u32, struct settings, 1, 0);
 MAP(heartbeat, ARRAY, __u32, struct moment, 1, 0);
 
-// The flow table: these three are sized from `max_flows`, and only ever replaced together.
+// The flow table: these four are only ever replaced together. Two are sized from `max_flows`.
 MAP(flows, HASH, struct tuple, struct flow, 1024 * TUPLES_PER_FLOW, BPF_F_NO_PREALLOC);
 MAP(flow_census, ARRAY, __u32, struct flow_census, 1, 0);
+// How many keys of `flows` there are for each hash of a side and two addresses.
+MAP(flow_pairs, ARRAY, __u32, struct counter, 1 << FLOW_PAIR_BITS, 0);
 struct {
   __uint(type, BPF_MAP_TYPE_QUEUE);
   __type(value, struct tuple);

@@ -65,7 +65,7 @@ SUBPROGRAM int try_inner_port(struct __sk_buff *skb, bool ask_kernel) {
     return false;
   // Even with no link of our own there, our requests must not pass for another flow's replies.
   if (bench->flow.flags & FLOW_MASQUERADE ? insert_link(bench, inner, ROLE_INNER)
-                                          : !find_flow(inner))
+                                          : !find_rare_flow(inner))
     return true;
   delete_flow(reply);
   return false;
@@ -109,7 +109,7 @@ INLINE bool claim_wire(struct __sk_buff *skb) {
 INLINE bool clashes_with_flow(const struct tuple *tuple, struct tuple *spare) {
   bool ingress = tuple->side == SIDE_INGRESS;
   set_reply(spare, tuple, ingress ? SIDE_EGRESS : SIDE_INGRESS);
-  const struct flow *other = find_flow(spare);
+  const struct flow *other = find_rare_flow(spare);
   if (!other || ingress)
     return other && other->role == ROLE_INNER_REPLY;
   return other->role == ROLE_WIRE_REPLY || (other->role == ROLE_OWNER && other->connection.id);

@@ -5,17 +5,14 @@
 #include "../packet/send.h"
 #include "follow.h"
 
-// The answers to the node's own flows are keyed for ingress, but a backend on the node itself sends
-// them out through loopback.
-INLINE enum following follow_on_device(struct packet *packet, struct translation *translation,
-                                       __u32 ifindex, enum follow_mode mode) {
-  enum following result = follow_flow(packet, translation, ifindex, mode);
-  if (result != FOLLOW_UNKNOWN || ifindex != LOOPBACK_IFINDEX)
-    return result;
-  packet->tuple.side = SIDE_INGRESS;
-  result = follow_flow(packet, translation, ifindex, mode | ONLY_WIRE_REPLIES);
-  packet->tuple.side = SIDE_EGRESS;
-  return result;
+// The stack has no room for a second packet.
+MAP(scratch_quote, PERCPU_ARRAY, __u32, struct packet, 1, 0);
+
+INLINE struct packet *start_quote(__u32 l3) {
+  struct packet *quoted = array_element(&scratch_quote, 0);
+  if (quoted)
+    *quoted = (struct packet){.l3 = l3, .quoted = true};
+  return quoted;
 }
 
 // An error travels the way an answer to the quoted packet would, so that is the tuple to look up.
@@ -24,7 +21,6 @@ SUBPROGRAM int follow_quote(struct __sk_buff *skb, const struct packet *error,
   if (!error || !quoted || !translation)
     return false;
   quoted->ipv6 = error->ipv6;
-  quoted->quoted = true;
   if (!pull_headers(skb) || parse_linear(skb, quoted) != PACKET_TRANSPORT ||
       !same_address(&quoted->tuple.source, &error->tuple.destination))
     return false;
@@ -40,10 +36,10 @@ SUBPROGRAM int pass_icmp_error(struct __sk_buff *skb, const struct packet *error
                                struct translation *translation) {
   if (!error || !translation)
     return TC_NEXT;
-  struct packet quoted = {.l3 = error->payload};
-  if (!follow_quote(skb, error, &quoted, translation))
+  struct packet *quoted = start_quote(error->payload);
+  if (!quoted || !follow_quote(skb, error, quoted, translation))
     return TC_NEXT;
-  if (!rewrite_icmp_error(skb, error, &quoted, &translation->to))
+  if (!rewrite_icmp_error(skb, error, quoted, &translation->to))
     return drop(OUTCOME_DROP_REWRITE_FAILED, error);
   return send_on(skb, error, translation);
 }
@@ -69,8 +65,8 @@ SUBPROGRAM int pass_icmp_redirect(struct __sk_buff *skb, const struct packet *re
                                   struct translation *spare) {
   if (!redirect || redirect->tuple.side != SIDE_EGRESS)
     return TC_NEXT;
-  struct packet quoted = {.l3 = quote_in_redirect(skb, redirect)};
-  if (!follow_quote(skb, redirect, &quoted, spare))
+  struct packet *quoted = start_quote(quote_in_redirect(skb, redirect));
+  if (!quoted || !follow_quote(skb, redirect, quoted, spare))
     return TC_NEXT;
-  return drop(OUTCOME_DROP_ICMP_REDIRECT, &quoted);
+  return drop(OUTCOME_DROP_ICMP_REDIRECT, quoted);
 }

@@ -5,6 +5,8 @@
 #include "links.h"
 #include "track.h"
 
+#define HOP_LIFETIME (100 * MILLISECOND)
+
 struct match {
   // The key of the flow's owner.
   struct tuple owner;
@@ -86,10 +88,14 @@ INLINE void translate_reply(const struct match *match, const struct tuple *key, 
 }
 
 INLINE void translate(const struct match *match, const struct tuple *key, bool short_cut,
-                      struct translation *out) {
+                      instant at, struct translation *out) {
   out->to.protocol = key->protocol;
-  if (short_cut)
+  if (short_cut) {
     out->hop = match->entry->hop;
+    // No packet is known to fit a hop that is out of date.
+    if (at > out->hop.looked_up + HOP_LIFETIME)
+      out->hop.length = 0;
+  }
   if (match->role == ROLE_OWNER || match->role == ROLE_INNER)
     translate_request(match, short_cut, out);
   else
@@ -153,14 +159,33 @@ SUBPROGRAM int follow_flow(const struct packet *packet, struct translation *out,
     return FOLLOW_NEEDS_SOURCE;
 
   bool short_cut = !(mode & THROUGH_STACK) && may_take_short_cut(&match, &packet->tuple);
-  translate(&match, &packet->tuple, short_cut, out);
+  instant at = now();
+  translate(&match, &packet->tuple, short_cut, at, out);
   if (!match_holds(&match, &packet->tuple)) {
     out->exit = EXIT_UNTOUCHED;
     return FOLLOW_UNKNOWN;
   }
   if (!(mode & JUST_LOOK))
-    track_match(&match, packet, short_cut, ifindex, now());
+    track_match(&match, packet, short_cut, ifindex, at);
   else if (packet->quoted && is_refusal(&match))
     note_refusal(&match.flow->connection, &match.owner.source);
   return FOLLOW_TRANSLATED;
+}
+
+INLINE enum following follow_if_known(const struct packet *packet, struct translation *out,
+                                      __u32 ifindex, enum follow_mode mode) {
+  return may_have_flow(&packet->tuple) ? follow_flow(packet, out, ifindex, mode) : FOLLOW_UNKNOWN;
+}
+
+// The answers to the node's own flows are keyed for ingress, but a backend on the node itself sends
+// them out through loopback.
+INLINE enum following follow_on_device(struct packet *packet, struct translation *out,
+                                       __u32 ifindex, enum follow_mode mode) {
+  enum following result = follow_if_known(packet, out, ifindex, mode);
+  if (result != FOLLOW_UNKNOWN || ifindex != LOOPBACK_IFINDEX)
+    return result;
+  packet->tuple.side = SIDE_INGRESS;
+  result = follow_if_known(packet, out, ifindex, mode | ONLY_WIRE_REPLIES);
+  packet->tuple.side = SIDE_EGRESS;
+  return result;
 }

@@ -6,8 +6,6 @@
 #include "../route.h"
 #include "table.h"
 
-#define HOP_LIFETIME (100 * MILLISECOND)
-
 enum hop_status {
   HOP_KNOWN,
   // Only `ifindex` is known: the packet must be handed to the neighbour subsystem.
@@ -33,9 +31,7 @@ INLINE bool is_neighbours_turn(const __u8 *address, bool take) {
   return true;
 }
 
-INLINE bool hop_is_good_for(const struct hop *hop, __u32 length, instant at) {
-  return length <= hop->length && at <= hop->looked_up + HOP_LIFETIME;
-}
+INLINE bool hop_is_good_for(const struct hop *hop, __u32 length) { return length <= hop->length; }
 
 SUBPROGRAM int remember_hop(const struct tuple *tuple, struct hop *hop) {
   if (!tuple || !hop)

@@ -36,7 +36,7 @@ INLINE int send_by_short_cut(struct __sk_buff *skb, const struct packet *packet,
   const struct hop *hop = &translation->hop;
   if (packet->hops_left <= 1)
     return SHORT_CUT_DECLINED;
-  enum hop_status status = hop_is_good_for(hop, length_on_wire(skb, packet), now())
+  enum hop_status status = hop_is_good_for(hop, length_on_wire(skb, packet))
                                ? HOP_KNOWN
                                : look_up_skb_hop(skb, packet, translation);
   if (status == HOP_TOO_BIG && !packet->may_fragment) {

@@ -6,7 +6,7 @@
 // and writes go to both. A layout may only grow at its end, so the two share a prefix.
 #pragma once
 
-#include "../tuple.h"
+#include "pairs.h"
 
 // Five independent multiplications: unlike the Service tables' seal, this one is paid per packet.
 INLINE seal seal_of_tuple(const struct tuple *key) {
@@ -67,6 +67,22 @@ INLINE void copy_shared_prefix(void *to, const void *from) {
     ((word64 *)to)[i] = ((const volatile word64 *)from)[i];
 }
 
+// Only these two change which keys the table has, so that `flow_pairs` keeps count.
+INLINE bool add_key(const struct tuple *key, const struct flow *flow) {
+  count_key(key);
+  bool added = !bpf_map_update_elem(&flows, key, flow, BPF_NOEXIST);
+  if (!added)
+    discount_key(key);
+  return added;
+}
+
+INLINE bool remove_key(const struct tuple *key) {
+  bool removed = !bpf_map_delete_elem(&flows, key);
+  if (removed)
+    discount_key(key);
+  return removed;
+}
+
 static const struct flow blank_flow;
 
 SUBPROGRAM int read_through(const struct tuple *wanted) {
@@ -76,7 +92,7 @@ SUBPROGRAM int read_through(const struct tuple *wanted) {
   const struct flow *previous = bpf_map_lookup_elem(&previous_flows, key);
   if (!previous)
     return 0;
-  bool added = !bpf_map_update_elem(&flows, key, &blank_flow, BPF_NOEXIST);
+  bool added = add_key(key, &blank_flow);
   struct flow *flow = bpf_map_lookup_elem(&flows, key);
   if (!flow)
     return 0;
@@ -84,7 +100,7 @@ SUBPROGRAM int read_through(const struct tuple *wanted) {
   copy_shared_prefix(flow, previous);
   bool is_new = added || serial != serial_of(flow);
   if (is_new && needs_ticket(flow) && !(table_has_room() && issue_ticket(key, serial_of(flow))))
-    bpf_map_delete_elem(&flows, key);
+    remove_key(key);
   return 0;
 }
 
@@ -92,6 +108,22 @@ INLINE struct flow *find_flow(const struct tuple *key) {
   if (is_migrating())
     read_through(key);
   return bpf_map_lookup_elem(&flows, key);
+}
+
+// False means that the table has no key with this side and these addresses.
+INLINE bool may_have_flows(const struct address *source, const struct address *destination,
+                           enum side side) {
+  const volatile struct counter *keys = counter_of_pair(source, destination, side);
+  return !keys || keys->count || is_migrating();
+}
+
+INLINE bool may_have_flow(const struct tuple *key) {
+  return may_have_flows(&key->source, &key->destination, key->side);
+}
+
+// For a key that is seldom there.
+INLINE const struct flow *find_rare_flow(const struct tuple *key) {
+  return may_have_flow(key) ? find_flow(key) : NULL;
 }
 
 // Call it after changing a flow in place.
@@ -106,7 +138,7 @@ INLINE bool insert_flow(const struct tuple *key, struct flow *flow) {
   flow->seal = seal_of_tuple(key);
   if (is_migrating() && bpf_map_lookup_elem(&previous_flows, key))
     return false;
-  if (bpf_map_update_elem(&flows, key, flow, BPF_NOEXIST))
+  if (!add_key(key, flow))
     return false;
   if (is_migrating())
     bpf_map_update_elem(&previous_flows, key, flow, BPF_NOEXIST);
@@ -117,5 +149,5 @@ INLINE bool insert_flow(const struct tuple *key, struct flow *flow) {
 INLINE bool delete_flow(const struct tuple *key) {
   if (is_migrating())
     bpf_map_delete_elem(&previous_flows, key);
-  return !bpf_map_delete_elem(&flows, key);
+  return remove_key(key);
 }

@@ -57,7 +57,7 @@ INLINE bool amend_skb_checksum(struct __sk_buff *skb, const struct packet *packe
   __u32 offset = checksum_offset(packet);
   __u64 flags = packet->tuple.protocol == PROTOCOL_UDP ? BPF_F_MARK_MANGLED_0 : 0;
   if (bpf_l4_csum_replace(skb, offset, 0, change.addresses, flags | BPF_F_PSEUDO_HDR) ||
-      bpf_l4_csum_replace(skb, offset, 0, change.ports, flags))
+      (negate(change.ports) && bpf_l4_csum_replace(skb, offset, 0, change.ports, flags)))
     return false;
   // In a sum that the device took over the whole packet, the helper allows for a change to IPv4's
   // header checksum. IPv6 has none.

@@ -4,6 +4,8 @@ import assert from 'node:assert/strict';
 
 import { builtFile } from '../../src/datapath/kernel/addon.ts';
 import { BpfObject, type LoadedObject } from '../../src/datapath/kernel/object.ts';
+import { loadGeneration } from '../../src/datapath/loader/load.ts';
+import { planSuccession } from '../../src/datapath/loader/succession.ts';
 import { type Codec, encode } from '../../src/datapath/maps/codec.ts';
 import * as layout from '../../src/datapath/maps/layout.gen.ts';
 import { type Tables, tablesOf } from '../../src/datapath/maps/table.ts';
@@ -94,10 +96,12 @@ export interface ServiceSpec {
 export class Rig {
   readonly tables: Tables;
   readonly programs: LoadedObject['programs'];
+  readonly #loaded: LoadedObject;
   #lastId = 0n;
   #changes = 0n;
 
   private constructor(loaded: LoadedObject) {
+    this.#loaded = loaded;
     this.programs = loaded.programs;
     this.tables = tablesOf((name) => loaded.maps.get(name));
   }
@@ -126,6 +130,15 @@ export class Rig {
       rig.tables.addresses.set(address, { flags: layout.AddressFlags.NODE_PORTS });
     rig.configure();
     return rig;
+  }
+
+  /** The programs that the agent would load next, to move the flows to a table of another size. */
+  async successor(maxFlows: number) {
+    const shapes = Object.fromEntries(
+      [...this.#loaded.maps].map(([name, map]) => [name, map.info]),
+    );
+    const plan = planSuccession(object.description.maps, shapes, maxFlows, {});
+    return new Rig(await loadGeneration(object, maxFlows, this.#loaded, plan));
   }
 
   configure(settings: Partial<layout.Settings> = {}) {

@@ -47,6 +47,7 @@ export async function loadGeneration(
         loaded.maps.get(name)?.update(batch);
       }
     }
+    if (oldFlows) await saturate(oldMaps.get('flow_pairs'));
   } catch (error) {
     if (loaded) closeObject(loaded, old);
     throw explainRefusal(error);
@@ -65,6 +66,16 @@ export async function loadGeneration(
     programs: [...loaded.programs.keys()],
   };
   return { ...loaded, manifest };
+}
+
+/**
+ * The new programs add flows to the old table without counting them in its filter, so that must let
+ * everything through. No byte is zero, so neither is a counter that is read while it is written.
+ */
+async function saturate(filter: BpfMap | undefined): Promise<void> {
+  for await (const { keys, values } of filter?.batches() ?? []) {
+    filter?.update({ keys, values: values.fill(0x40) });
+  }
 }
 
 function explainRefusal(cause: unknown): HoldfastError {

@@ -16,7 +16,7 @@ export type ServiceTableName = (typeof SERVICE_TABLES)[number];
 export type TableSizes = Partial<Record<ServiceTableName, number>>;
 
 export const PREVIOUS_FLOWS = 'previous_flows';
-const FLOW_MAPS = ['flows', 'flow_queue', 'flow_census'];
+const FLOW_MAPS = ['flows', 'flow_queue', 'flow_census', 'flow_pairs'];
 
 type Shapes = Readonly<Record<string, MapShape>>;
 

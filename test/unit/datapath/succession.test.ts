@@ -12,7 +12,7 @@ const pinned = Object.fromEntries(
     { ...declared[name], maxEntries },
   ]),
 );
-const FLOW_MAPS = ['flow_census', 'flow_queue', 'flows'];
+const FLOW_MAPS = ['flow_census', 'flow_pairs', 'flow_queue', 'flows'];
 
 const changed = (maps, name, change) => ({ ...maps, [name]: { ...maps[name], ...change } });
 const outline = ({ sizes, copied, movesFlows }) => [Object.keys(sizes).sort(), copied, movesFlows];
