@@ -75,8 +75,8 @@ const machine = await describeMachine();
 for (const name of choose(Object.keys(MEASURES) as (keyof typeof MEASURES)[], positionals)) {
   const result: Run = { machine, rows: {} };
   const record: Session['record'] = (row, contender, value, capped) => {
-    console.error(`  ${row}: ${contender} ${figure(value)}`);
     const cell = ((result.rows[row] ??= {})[contender] ??= { samples: [] });
+    if (cell.samples.length === 0) console.error(`  ${row}: ${contender} ${figure(value)}`);
     cell.samples.push(Number(value.toPrecision(4)));
     if (capped) cell.capped = true;
   };

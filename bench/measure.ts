@@ -10,7 +10,7 @@ export interface Session {
   /** How long a proxy may take over one step before it is recorded as capped. */
   readonly capSeconds: number;
   /** Those of `all` that were asked for. */
-  readonly among: (...all: Contender[]) => Contender[];
+  readonly among: <T extends Contender>(...all: T[]) => T[];
   /** Adds a sample. A row's name ends in its unit. */
   readonly record: (row: string, contender: Contender, value: number, capped?: boolean) => void;
 }
@@ -18,13 +18,42 @@ export interface Session {
 /** Throws rather than record a figure for work that was not done. */
 export type Measure = (session: Session) => Promise<void>;
 
-/** Contenders take turns in each round, so that a change in the machine's speed hits all alike. */
-export function* turns(session: Session, ...all: Contender[]): Generator<Contender> {
-  for (let round = 0; round < session.rounds; round++) yield* session.among(...all);
+/** By row, what takes one sample. */
+export type Trials = Readonly<Record<string, () => Promise<number>>>;
+
+const TURNS_PER_ROUND = 10;
+
+/**
+ * A shared host changes speed from one second to the next. So all contenders stand ready at once and
+ * take short turns, and their nth samples of a row can be compared.
+ */
+export async function inTurns(
+  { rounds, record }: Session,
+  label: string,
+  contenders: ReadonlyMap<Contender, Trials>,
+): Promise<void> {
+  const rows = new Set([...contenders.values()].flatMap(Object.keys));
+  const order = [...contenders];
+  for (let turn = 0; turn < rounds * TURNS_PER_ROUND; turn++) {
+    for (const row of rows) {
+      for (const [contender, { [row]: trial }] of order) {
+        if (trial) record(`${label}: ${row}`, contender, await trial());
+      }
+    }
+    order.reverse();
+  }
 }
 
-/** Builds one of the benchmark's C programs, and returns its path. */
-export async function compile(source: string): Promise<string> {
+const programs = new Map<string, Promise<string>>();
+
+/** Builds one of the benchmark's C programs, once, and returns its path. */
+export function compile(source: string): Promise<string> {
+  const program = programs.get(source) ?? build(source);
+  programs.set(source, program);
+  return program;
+}
+
+async function build(source: string): Promise<string> {
   const program = join(scratchDirectory('bench'), 'program');
   const path = join(PROJECT_ROOT, 'bench', source);
   const multiarch = (await run(['gcc', '-print-multiarch'])).trim();

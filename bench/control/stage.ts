@@ -7,7 +7,7 @@ import {
   SERVICE_CIDRS,
   tcp,
 } from '../../test/lab/index.ts';
-import { type SliceObject, waitFor } from '../../test/lab/index.ts';
+import type { SliceObject } from '../../test/lab/index.ts';
 import type { LabNode } from '../../test/lab/node.ts';
 import type { ProxyProcess } from '../../test/lab/proxies/proxy.ts';
 import type { Contender } from '../contenders.ts';
@@ -86,12 +86,9 @@ export class Stage {
       await this.node.nft(own.map((table) => `delete ${table}\n`).join(''));
       this.node.kubeProxy.daemon = undefined;
     }
+    // Links that merely lose their pins detach later, and would answer in the next proxy's place.
+    if (await this.node.holdfast.kill()) await this.node.holdfast.cli('agent', '--cleanup');
     await this.node.useProxy('none');
-    // Links detach one by one after their pins have gone.
-    await waitFor('the Service to go unserved', async () => {
-      const { verdict } = await this.#client.probe(TARGET, { timeoutMs: 100 });
-      return verdict === 'unreachable';
-    });
   }
 
   #timeToAnswer(act: () => unknown): Promise<number | undefined> {

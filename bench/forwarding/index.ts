@@ -1,39 +1,59 @@
 import { metric } from '../../test/lab/agent.ts';
-import { CONTENDERS } from '../contenders.ts';
+import { type Host, Lab } from '../../test/lab/index.ts';
+import { type Contender, CONTENDERS } from '../contenders.ts';
 import { mapMebibytes } from '../memory.ts';
-import { grouped, type Measure } from '../measure.ts';
+import { grouped, inTurns, type Measure, type Trials } from '../measure.ts';
 import { Rig } from './rig.ts';
 
 const FLOWS = 1024;
+const BARE_HOOKS = { holdfast: 'tc', xdp: 'xdp' } as const;
 
-export const forwarding: Measure = async ({ networks, rounds, among, record }) => {
-  for (const network of networks) {
-    const rig = await Rig.start(network);
-    const frames = await rig.frames(FLOWS);
-    const totals = [];
-    let generatorCost = Infinity;
-    for (let round = 0; round < rounds; round++) {
-      for (const contender of among('iptables', 'nftables', 'holdfast', 'xdp')) {
-        await rig.node.useProxy('none');
-        generatorCost = Math.min(generatorCost, await rig.generatorCost(FLOWS));
-        await rig.node.useProxy(CONTENDERS[contender].proxy, CONTENDERS[contender].flags);
-        await rig.lab.synced();
-        await rig.establish(frames);
-        const costs = [await rig.forwardingCost(frames)];
-        if (contender === 'xdp') costs.push(await rig.forwardingCostToXdpSink(frames));
-        totals.push({ contender, cost: Math.min(...costs) });
-      }
+export const forwarding: Measure = async (session) => {
+  for (const network of session.networks) {
+    const lab = await Lab.start({ nodes: 0, proxy: 'none', network });
+    const client = await lab.addOutsider('client');
+    const idle = await Rig.addTo(lab, client);
+    const net = async (cost: Promise<number>): Promise<number> =>
+      (await cost) - (await idle.generatorCost(FLOWS));
+
+    const trials = new Map<Contender, Trials>();
+    for (const contender of session.among('iptables', 'nftables', 'holdfast', 'xdp')) {
+      const forward = await setUp(lab, client, contender);
+      trials.set(contender, { 'forwarded, ns': () => net(forward()) });
     }
-    // The least that the generator ever cost, so that a slow moment cannot flatter the ratios.
-    console.error(`  the generator alone: ${generatorCost.toFixed(0)} ns`);
-    for (const { contender, cost } of totals)
-      record(`${network}, ns`, contender, cost - generatorCost);
-    await rig.lab.stop();
+    for (const contender of network === 'routed' ? session.among('holdfast', 'xdp') : []) {
+      const bounce = await setUpBare(lab, client, BARE_HOOKS[contender]);
+      const bare = { 'sent back by an empty program, ns': () => net(bounce()) };
+      trials.set(contender, { ...trials.get(contender), ...bare });
+    }
+    await inTurns(session, network, trials);
+    await lab.stop();
   }
 };
 
+/** Nanoseconds for each packet, the generator's cost included. */
+type Cost = () => Promise<number>;
+
+export async function setUp(lab: Lab, client: Host, contender: Contender): Promise<Cost> {
+  const rig = await Rig.addTo(lab, client);
+  await rig.node.useProxy(CONTENDERS[contender].proxy, CONTENDERS[contender].flags);
+  await lab.synced();
+  const frames = await rig.frames(FLOWS);
+  await rig.establish(frames);
+  return () =>
+    contender === 'xdp' ? rig.forwardingCostToXdpSink(frames) : rig.forwardingCost(frames);
+}
+
+export async function setUpBare(lab: Lab, client: Host, hook: 'tc' | 'xdp'): Promise<Cost> {
+  const rig = await Rig.addTo(lab, client);
+  await rig.bounce(hook);
+  const frames = await rig.frames(FLOWS);
+  return () => (hook === 'xdp' ? rig.forwardingCostToXdpSink(frames) : rig.forwardingCost(frames));
+}
+
 export const flows: Measure = async ({ record }) => {
-  const rig = await Rig.start('routed');
+  const lab = await Lab.start({ nodes: 0, proxy: 'none' });
+  const rig = await Rig.addTo(lab, await lab.addOutsider('client'));
   await rig.addBackends(64);
   for (const count of [2 ** 10, 2 ** 16, 2 ** 20]) {
     await rig.node.useProxy('none');

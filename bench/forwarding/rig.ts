@@ -1,6 +1,6 @@
-import { hostIn, Lab, SERVER_PORT, WAN, waitFor } from '../../test/lab/index.ts';
+import { hostIn, type Lab, SERVER_PORT, WAN, waitFor } from '../../test/lab/index.ts';
 import { endpointSlice, type Host } from '../../test/lab/index.ts';
-import type { Network } from '../../test/lab/networks/index.ts';
+
 import type { LabNode } from '../../test/lab/node.ts';
 import type { LabService } from '../../test/lab/service.ts';
 import { compile } from '../measure.ts';
@@ -9,7 +9,8 @@ import { FRAME_BYTES, udpFrame } from './frames.ts';
 const FLOWS_OPENED_AT_ONCE = 128;
 const PORTS_PER_CLIENT = 32_768;
 const BURSTS = 12;
-const PACKETS_PER_BURST = 32_768;
+const PACKETS_PER_BURST = 2048;
+const BARE_PROGRAMS = 'forwarding/bare.bpf.c';
 const NOBODY = '02:00:00:00:00:01';
 
 interface Parts {
@@ -18,7 +19,6 @@ interface Parts {
   readonly peer: LabNode;
   readonly client: Host;
   readonly service: LabService;
-  readonly generator: string;
 }
 
 /**
@@ -39,14 +39,27 @@ export class Rig {
     this.#wire = parts.lab.router.portOf([parts.node, 'eth0']);
   }
 
-  static async start(network: Network): Promise<Rig> {
-    const generator = await compile('forwarding/generator.c');
-    const lab = await Lab.start({ nodes: 0, proxy: 'none', network });
+  static async addTo(lab: Lab, client: Host): Promise<Rig> {
     const [node, peer] = [await lab.addNode(), await lab.addNode()];
-    const backend = await lab.addPod('backend', peer);
-    const client = await lab.addOutsider('client');
-    const service = await lab.expose('bench', { backends: [backend] });
-    return new Rig({ lab, node, peer, client, service, generator });
+    const backend = await lab.addPod(`backend-${peer.name}`, peer);
+    const service = await lab.expose(node.name, { backends: [backend] });
+    // Nothing answers ARP during a burst.
+    await node.ip(
+      `neighbour replace ${peer.address.IPv4} lladdr ${await macOf(peer, 'eth0')} dev eth0`,
+    );
+    return new Rig({ lab, node, peer, client, service });
+  }
+
+  /** In place of a proxy, attaches a program that sends every frame back as it came. */
+  async bounce(hook: 'tc' | 'xdp'): Promise<void> {
+    const bare = await compile(BARE_PROGRAMS);
+    if (hook === 'xdp') {
+      await this.node.ip(`link set eth0 xdpdrv object ${bare} program bounce_frame`);
+      return;
+    }
+    await this.node.run('tc qdisc add dev eth0 clsact'.split(' '));
+    const filter = 'tc filter add dev eth0 ingress protocol ip bpf direct-action object-file';
+    await this.node.run([...filter.split(' '), bare, 'section', 'tc']);
   }
 
   /** Adds backends that only the sink stands for: one has just 64,000 ports to masquerade from. */
@@ -54,7 +67,7 @@ export class Rig {
     const { podCidrs } = this.#parts.peer;
     const endpoints = Array.from({ length: count }, (_, i) => hostIn(podCidrs, 100 + i).IPv4);
     const ports = [{ name: 'udp', protocol: 'UDP', port: SERVER_PORT }];
-    await this.lab.apply(endpointSlice('bench', { name: 'more', ports, endpoints }));
+    await this.lab.apply(endpointSlice(this.node.name, { name: 'more', ports, endpoints }));
     await this.lab.synced();
   }
 
@@ -118,10 +131,7 @@ export class Rig {
       const links = await router.run(['ip', '-json', '-stats', 'link', 'show', this.#wire]);
       return JSON.parse(links)[0].stats64.rx;
     };
-    // Nothing answers ARP meanwhile.
-    const { address } = this.#parts.peer;
-    const peerMac = await macOf(this.#parts.peer, 'eth0');
-    await this.node.ip(`neighbour replace ${address.IPv4} lladdr ${peerMac} dev eth0`);
+
     await router.ip(`link set ${this.#wire} nomaster`);
     const before = await counters();
     const cost = await this.#bestBurst(frames, bursts);
@@ -135,8 +145,8 @@ export class Rig {
 
   /** The same for frames sent by XDP, which would otherwise pay for the sink to make skbs of them. */
   async forwardingCostToXdpSink(frames: Buffer): Promise<number> {
-    const sink = await compile('forwarding/sink.bpf.c');
-    await this.lab.router.ip(`link set ${this.#wire} xdpdrv object ${sink} section xdp`);
+    const bare = await compile(BARE_PROGRAMS);
+    await this.lab.router.ip(`link set ${this.#wire} xdpdrv object ${bare} program discard`);
     const cost = await this.forwardingCost(frames);
     await this.lab.router.ip(`link set ${this.#wire} xdpdrv off`);
     return cost;
@@ -149,7 +159,7 @@ export class Rig {
 
   async #send(frames: Buffer, packets: number, bursts: number): Promise<number[]> {
     const counts = [FRAME_BYTES, packets, bursts].map(String);
-    const command = [this.#parts.generator, this.#wire, ...counts];
+    const command = [await compile('forwarding/generator.c'), this.#wire, ...counts];
     return (await this.lab.router.run(command, { input: frames })).trim().split('\n').map(Number);
   }
 }

@@ -1,14 +1,14 @@
 import { type Contender, CONTENDERS } from '../contenders.ts';
-import { type Cell, figure, type Row } from './results.ts';
+import { figure, median, type Row } from './results.ts';
 
 const [WIDTH, LABELS, BARS, LINE] = [640, 170, 370, 28];
 
 /** A bar for each proxy, on a background of its own so that it reads in any theme. */
-export function chartOf(title: string, row: Row, summarise: (cell: Cell) => number): string {
+export function chartOf(title: string, row: Row): string {
   const bars = (Object.keys(CONTENDERS) as Contender[]).flatMap((contender) => {
     const cell = row[contender];
     return cell && contender !== 'none'
-      ? [{ ...CONTENDERS[contender], ...cell, value: summarise(cell) }]
+      ? [{ ...CONTENDERS[contender], ...cell, value: median(cell.samples) }]
       : [];
   });
   const longest = Math.max(...bars.map(({ value }) => value));

@@ -1,13 +1,18 @@
 // Writes the results into docs/performance.md, between its `<!-- NAME -->` and `<!-- end -->` marks.
 import { mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { chartOf } from './chart.ts';
-import { type Results, summarise } from './results.ts';
+import type { Results } from './results.ts';
 import { tableOf } from './table.ts';
 import { targetsOf } from './targets.ts';
 
 const DOCS = new URL('../../docs/', import.meta.url);
 const CHARTS = [
-  ['forwarding', 'forwarding', 'routed, ns', 'Node CPU per forwarded NodePort packet, ns'],
+  [
+    'forwarding',
+    'forwarding',
+    'routed: forwarded, ns',
+    'Node CPU per forwarded NodePort packet, ns',
+  ],
   [
     'change',
     'sync',
@@ -37,10 +42,6 @@ export function publish(results: Results): void {
   mkdirSync(new URL('charts', DOCS), { recursive: true });
   for (const [file, measure, name, title] of CHARTS) {
     const row = results[measure]?.rows[name];
-    if (row)
-      writeFileSync(
-        new URL(`charts/${file}.svg`, DOCS),
-        chartOf(title, row, (cell) => summarise(measure, name, cell)),
-      );
+    if (row) writeFileSync(new URL(`charts/${file}.svg`, DOCS), chartOf(title, row));
   }
 }

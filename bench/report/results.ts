@@ -33,13 +33,11 @@ export function median(values: readonly number[]): number {
   return middle.reduce((sum, value) => sum + value) / middle.length;
 }
 
-/** These time nothing but CPU work, which a busy host can only slow down. */
-const BY_BEST_ROUND = ['forwarding', 'sockets'];
-
-/** The one number that stands for a cell in ratios and charts. */
-export function summarise(measure: string, row: string, { samples }: Cell): number {
-  if (!BY_BEST_ROUND.includes(measure)) return median(samples);
-  return row.endsWith('/s') ? Math.max(...samples) : Math.min(...samples);
+/** The bounds of the middle half; of three values or fewer, the least and the most. */
+export function quartiles(values: readonly number[]): [number, number] {
+  const sorted = values.toSorted((a, b) => a - b);
+  const outer = Math.floor(sorted.length / 4);
+  return [sorted[outer] ?? NaN, sorted.at(-1 - outer) ?? NaN];
 }
 
 /** Three significant digits, or more where there are more before the point. */

@@ -1,5 +1,5 @@
 import { type Contender, CONTENDERS } from '../contenders.ts';
-import { type Cell, figure, median, type Run } from './results.ts';
+import { type Cell, figure, median, quartiles, type Run } from './results.ts';
 
 export function markdownTable(
   header: readonly string[],
@@ -18,7 +18,7 @@ export function contendersIn({ rows }: Run): Contender[] {
   return all.filter((contender) => Object.values(rows).some((row) => row[contender]));
 }
 
-/** Medians, each with its range. */
+/** Medians, each with the range of the middle half. */
 export function tableOf(run: Run): string {
   const contenders = contendersIn(run);
   const rows = Object.entries(run.rows).map(([name, row]) => [
@@ -32,6 +32,6 @@ function describe(cell: Cell | undefined): string {
   if (!cell) return '';
   const middle = figure(median(cell.samples));
   if (cell.capped) return `over ${middle} (capped)`;
-  const [least, most] = [Math.min(...cell.samples), Math.max(...cell.samples)].map(figure);
+  const [least, most] = quartiles(cell.samples).map(figure);
   return least === most ? middle : `${middle} (${least}–${most})`;
 }

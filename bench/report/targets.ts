@@ -1,6 +1,6 @@
 // The project's targets, judged from the results. Each ratio is taken within one run.
 import type { Contender } from '../contenders.ts';
-import { figure, type Results, summarise } from './results.ts';
+import { figure, median, type Results } from './results.ts';
 import { markdownTable } from './table.ts';
 
 type Verdict = readonly [measure: string, target: string, result: string, met: string];
@@ -18,29 +18,30 @@ function judge(
   return [measure, goal, `${figure(value)}${unit}`, met ? 'met' : '**missed**'];
 }
 
-function reader(
-  results: Results,
-  measure: string,
-): (row: string, ...contenders: Contender[]) => number[] {
-  return (row, ...contenders) =>
-    contenders.flatMap((contender) => {
-      const cell = results[measure]?.rows[row]?.[contender];
-      return cell ? [summarise(measure, row, cell)] : [];
-    });
+/** These measures' contenders take turns, so their samples are compared turn by turn. */
+const IN_TURNS = ['forwarding', 'sockets'];
+
+function samplesOf(results: Results, measure: string, row: string, of: Contender): number[] {
+  return results[measure]?.rows[row]?.[of]?.samples ?? [NaN];
 }
 
 /** Compares one contender with the best of others. Above 1 means that it does better. */
 function comparer(results: Results, measure: string) {
-  const read = reader(results, measure);
   return (
     row: string,
     own: Contender,
     others: Contender[] = ['iptables', 'nftables'],
     otherRow = row,
   ): number => {
-    const [[mine = NaN], theirs] = [read(row, own), read(otherRow, ...others)];
-    if (theirs.length === 0) return NaN;
-    return row.endsWith('/s') ? mine / Math.max(...theirs) : Math.min(...theirs) / mine;
+    const mine = samplesOf(results, measure, row, own);
+    const leads = others.map((other) => {
+      const theirs = samplesOf(results, measure, otherRow, other);
+      const ratio = IN_TURNS.includes(measure)
+        ? median(mine.map((sample, turn) => sample / (theirs[turn] ?? NaN)))
+        : median(mine) / median(theirs);
+      return row.endsWith('/s') ? ratio : 1 / ratio;
+    });
+    return Math.min(...leads);
   };
 }
 
@@ -79,9 +80,9 @@ function packetTargets(results: Results): Verdict[] {
       'CPU per forwarded packet: less than kube-proxy',
       'at least',
       2.2,
-      forwarding('routed, ns', 'holdfast'),
+      forwarding('routed: forwarded, ns', 'holdfast'),
     ),
-    judge('The same with XDP', 'at least', 3.6, forwarding('routed, ns', 'xdp')),
+    judge('The same with XDP', 'at least', 3.6, forwarding('routed: forwarded, ns', 'xdp')),
     judge(
       'New NodePort connections: against kube-proxy',
       'at least',
@@ -95,7 +96,7 @@ function packetTargets(results: Results): Verdict[] {
 function syncTargets(results: Results): Verdict[] {
   const sync = comparer(results, 'sync');
   const large = (row: string): string => `10,000 Services: ${row}`;
-  const own = (row: string): number => reader(results, 'sync')(large(row), 'holdfast')[0] ?? NaN;
+  const own = (row: string): number => median(samplesOf(results, 'sync', large(row), 'holdfast'));
   const [change, start, peak] = ['endpoint change, ms', 'cold start, ms', 'process peak, MiB'];
   const growth = 1 / sync(large(change), 'holdfast', ['holdfast'], `100 Services: ${change}`);
   const memory = own(peak) + own('all maps, MiB');

@@ -1,6 +1,7 @@
-import { Lab, tcp } from '../../test/lab/index.ts';
-import { CONTENDERS } from '../contenders.ts';
-import { type Measure, turns } from '../measure.ts';
+import { type Host, Lab, tcp } from '../../test/lab/index.ts';
+import type { Target } from '../../test/lab/traffic/types.ts';
+import { type Contender, CONTENDERS } from '../contenders.ts';
+import { inTurns, type Measure, type Trials } from '../measure.ts';
 import { bestTime, PEER_PORT, serve } from './peer.ts';
 
 const BLOCK_BITS = 8 * 2 ** 16;
@@ -8,33 +9,41 @@ const BLOCK_BITS = 8 * 2 ** 16;
 export const sockets: Measure = async (session) => {
   for (const network of session.networks) {
     const lab = await Lab.start({ nodes: 0, proxy: 'none', network });
-    const [node, peer] = [await lab.addNode(), await lab.addNode()];
-    const pod = await lab.addPod('client', node, { serve: false });
-    const backend = await lab.addPod('backend', peer, { serve: false });
     const outsider = await lab.addOutsider('outsider');
-    await serve(backend);
-    const service = await lab.expose('bench', { backends: [backend], targetPort: PEER_PORT });
-    const direct = tcp(backend.address.IPv4, PEER_PORT);
-
-    for (const contender of turns(session, 'none', 'iptables', 'nftables', 'holdfast', 'sockets')) {
-      await lab.useProxy(CONTENDERS[contender].proxy, CONTENDERS[contender].flags);
-      await lab.synced();
-      const record = (row: string, value: number): void =>
-        session.record(`${network}: ${row}`, contender, value);
-      const proxied = contender !== 'none';
-
-      const paths = { 'pod to ClusterIP': service.clusterIP(), 'pod to pod': direct };
-      for (const [path, target] of Object.entries(paths)) {
-        if (!proxied && target !== direct) continue;
-        record(`${path}, round trip, µs`, (await bestTime(pod, 'round-trip', target)) / 1e3);
-        record(`${path}, throughput, Gbit/s`, BLOCK_BITS / (await bestTime(pod, 'stream', target)));
-        record(`${path}, connections/s`, 1e9 / (await bestTime(pod, 'connect', target)));
-      }
-      if (proxied && contender !== 'sockets') {
-        const each = await bestTime(outsider, 'connect', service.nodePort(node));
-        record('NodePort, connections/s', 1e9 / each);
-      }
+    const trials = new Map<Contender, Trials>();
+    for (const contender of session.among('none', 'iptables', 'nftables', 'holdfast', 'sockets')) {
+      trials.set(contender, await setUp(lab, outsider, contender));
     }
+    await inTurns(session, network, trials);
     await lab.stop();
   }
 };
+
+/** Two nodes of the contender's own: a client on one, and on the other a server for each path. */
+export async function setUp(lab: Lab, outsider: Host, contender: Contender): Promise<Trials> {
+  const [node, peer] = [await lab.addNode(), await lab.addNode()];
+  const client = await lab.addPod(`client-${node.name}`, node, { serve: false });
+  const backend = await lab.addPod(`backend-${peer.name}`, peer, { serve: false });
+  const server = await lab.addPod(`server-${peer.name}`, peer, { serve: false });
+  await Promise.all([serve(backend), serve(server)]);
+  const { proxy, flags } = CONTENDERS[contender];
+  await Promise.all([node.useProxy(proxy, flags), peer.useProxy(proxy, flags)]);
+  const service = await lab.expose(node.name, { backends: [backend], targetPort: PEER_PORT });
+
+  const connections = async (from: Host, target: Target): Promise<number> =>
+    1e9 / (await bestTime(from, 'connect', target));
+  const path = (name: string, target: Target): Trials => ({
+    [`${name}, round trip, µs`]: async () => (await bestTime(client, 'round-trip', target)) / 1e3,
+    [`${name}, throughput, Gbit/s`]: async () =>
+      BLOCK_BITS / (await bestTime(client, 'stream', target)),
+    [`${name}, connections/s`]: () => connections(client, target),
+  });
+  return {
+    ...path('pod to pod', tcp(server.address.IPv4, PEER_PORT)),
+    ...(proxy !== 'none' && path('pod to ClusterIP', service.clusterIP())),
+    ...(proxy !== 'none' &&
+      contender !== 'sockets' && {
+        'NodePort, connections/s': () => connections(outsider, service.nodePort(node)),
+      }),
+  };
+}

@@ -11,7 +11,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-static const long long TRIAL_NS = 60000000, LONGEST_WAIT_NS = 900000000000;
+static const long long TRIAL_NS = 8000000, LONGEST_WAIT_NS = 900000000000;
 static char block[1 << 16];
 static struct sockaddr_in server = {.sin_family = AF_INET};
 

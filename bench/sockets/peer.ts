@@ -4,15 +4,14 @@ import type { Target } from '../../test/lab/traffic/types.ts';
 import { compile } from '../measure.ts';
 
 export const PEER_PORT = 9000;
-const TRIALS = 7;
-let program: Promise<string> | undefined;
+const TRIALS = 5;
 
 async function command(
   mode: string,
   { address, port }: Omit<Target, 'protocol'>,
   last: string,
 ): Promise<string[]> {
-  return [await (program ??= compile('sockets/peer.c')), mode, address, String(port), last];
+  return [await compile('sockets/peer.c'), mode, address, String(port), last];
 }
 
 export async function serve(host: Host, letter = 'a'): Promise<void> {
