@@ -25,9 +25,13 @@ export async function measureBurst(
   };
   await watch('when idle', sleep(1000));
 
-  const slices = Array.from({ length: BURST }, (_, i) => fillerSlice(i % services, endpoints, 1));
+  const changeSlices = (offset: number): Promise<void> =>
+    inParallel(
+      Array.from({ length: BURST }, (_, i) => fillerSlice(i % services, endpoints, offset)),
+      (slice) => replace(lab.controlPlane.api, slice),
+    );
   const start = performance.now();
-  const burst = inParallel(slices, (slice) => replace(lab.controlPlane.api, slice)).then(() => {
+  const burst = changeSlices(1).then(() => {
     record(
       'burst that the API server managed, changes/s',
       'holdfast',
@@ -35,6 +39,17 @@ export async function measureBurst(
     );
   });
   await watch('in a burst', burst);
+
+  // The server cannot write as fast as the agent can follow, so changes are made to pile up.
+  agent?.kill('SIGSTOP');
+  await changeSlices(2);
+  await stage.changeUnwatched();
+  const backlog = stage
+    .timeToAnswer(() => agent?.kill('SIGCONT'))
+    .then((ms) => {
+      record('backlog that the agent applied, changes/s', 'holdfast', (1000 * BURST) / (ms ?? NaN));
+    });
+  await watch('in that backlog', backlog);
 
   // A restarted server cannot resume a watch from before its latest change, so the agent must list.
   const lists = (): Promise<number> => metric(node, 'holdfast_api_lists_total');

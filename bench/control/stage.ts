@@ -60,13 +60,13 @@ export class Stage {
   /** Milliseconds from starting a proxy on a clean node to the first connection. */
   async coldStart(contender: Contender): Promise<number | undefined> {
     await this.clear();
-    return this.#timeToAnswer(() => this.proxy(contender).launch([]));
+    return this.timeToAnswer(() => this.proxy(contender).launch([]));
   }
 
   /** Milliseconds from sending an endpoint change to the first connection that follows it. */
   change(): Promise<number | undefined> {
     const slice = this.#swap();
-    return this.#timeToAnswer(() => replace(this.lab.controlPlane.api, slice));
+    return this.timeToAnswer(() => replace(this.lab.controlPlane.api, slice));
   }
 
   /** Milliseconds that the API server takes to accept such a change. */
@@ -91,7 +91,8 @@ export class Stage {
     await this.node.useProxy('none');
   }
 
-  #timeToAnswer(act: () => unknown): Promise<number | undefined> {
+  /** Milliseconds from the start of `act` until the Service leads to its present endpoint. */
+  timeToAnswer(act: () => unknown): Promise<number | undefined> {
     return timeToAnswer(this.#client, TARGET, this.#serving, this.#capSeconds, act);
   }
 

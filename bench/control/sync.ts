@@ -60,16 +60,17 @@ async function measureProxy(
   for (let round = 0; round < rounds && spent < CHANGE_BUDGET_MS; round++) {
     spent += recordTime('cold start, ms', await stage.coldStart(contender));
   }
-  if (spent === Infinity) return;
-
   const proxy = stage.proxy(contender);
+  const recordPeak = (capped?: boolean): void =>
+    record('process peak, MiB', contender, peakMebibytes(proxy.daemon?.pid ?? NaN), capped);
+  if (spent === Infinity) return recordPeak(true);
   await proxy.ready();
   spent = 0;
   for (let change = 0; change < CHANGES && spent < CHANGE_BUDGET_MS; change++) {
     await sleep(PAUSE_MS);
     spent += recordTime('endpoint change, ms', await stage.change());
   }
-  record('process peak, MiB', contender, peakMebibytes(proxy.daemon?.pid ?? NaN));
+  recordPeak();
 }
 
 /** Milliseconds to fetch both lists at once, as JSON, and throw them away. */
