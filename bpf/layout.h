@@ -15,6 +15,8 @@ enum constants {
   TUPLES_PER_FLOW = 4,
   // Room in the flow queue beyond its limit, for CPUs that admit a flow at the same moment.
   FLOW_QUEUE_SLACK = 1024,
+  // So many keys fit in the packet that `adopt_flows` is run on.
+  FLOWS_ADOPTED_AT_ONCE = 64,
   // The width of an index into `flow_pairs`.
   FLOW_PAIR_BITS = 15,
   // The port that the node's sockets connect to on the stand-in address.

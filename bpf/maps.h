@@ -55,7 +55,7 @@ struct {
   __uint(max_entries, 1024 + FLOW_QUEUE_SLACK);
 } flow_queue SEC(".maps");
 
-// The table being replaced, while `previous_flow_size` is set. Never pinned under this name.
+// The table being replaced. It is pinned only while `previous_flow_size` is set.
 MAP(previous_flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);
 
 MAP(affinity, LRU_HASH, struct affinity_key, struct affinity, 1 << 16, 0);

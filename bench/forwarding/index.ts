@@ -58,7 +58,7 @@ export const flows: Measure = async ({ record }) => {
   for (const count of [2 ** 10, 2 ** 16, 2 ** 20]) {
     await rig.node.useProxy('none');
     const generatorCost = await rig.generatorCost(Math.min(count, 2 ** 16));
-    const flags = [`--max-flows=${Math.max(2 ** 18, count + 1000)}`, '--conntrack-udp-timeout=10m'];
+    const flags = [`--min-flows=${Math.max(2 ** 17, count + 1000)}`, '--conntrack-udp-timeout=10m'];
     await rig.node.useProxy('holdfast', flags);
     // The first burst opens the flows, and is never the best.
     const cost = await rig.forwardingCost(await rig.frames(count), count > 2 ** 16 ? 4 : 12);

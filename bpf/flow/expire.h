@@ -75,28 +75,31 @@ INLINE bool review(struct tuple *key, __u8 serial, bool evict, struct flow *spar
   return false;
 }
 
-// Returns whether that made room for another flow. `spare` is working space.
+// `spare` is working space.
 SUBPROGRAM int visit_oldest(bool evict, struct flow *spare) {
   struct flow_census *census = get_census();
   struct tuple ticket = {};
   if (!spare || !census || bpf_map_pop_elem(&flow_queue, &ticket))
-    return false;
+    return 0;
   __u8 serial = ticket.pad;
   ticket.pad = 0;
-  if (review(&ticket, serial, evict, spare) && push_ticket(&ticket, serial))
-    return false;
-  __sync_fetch_and_sub(&census->count, 1);
-  return true;
+  if (!review(&ticket, serial, evict, spare) || !push_ticket(&ticket, serial))
+    __sync_fetch_and_sub(&census->count, 1);
+  return 0;
 }
 
-// In a full table, a new flow may push out one that is closed or that no client has acknowledged.
+// The ticket queue may hold a long run of flows that must stay. The room past this mark admits new
+// flows for as long as they take to work through it.
+INLINE bool is_nearly_full(void) {
+  const struct flow_census *census = get_census();
+  return census && census->count >= options.max_flows - 2 * options.max_flows / EVICTION_ATTEMPTS;
+}
+
+// A new flow may push out those that are closed or that no client has acknowledged.
 INLINE bool make_room(struct flow *spare) {
-  if (table_has_room())
-    return true;
-  for (int attempt = 0; attempt < EVICTION_ATTEMPTS; attempt++)
-    if (visit_oldest(true, spare))
-      return true;
-  return false;
+  for (int attempt = 0; attempt < EVICTION_ATTEMPTS && is_nearly_full(); attempt++)
+    visit_oldest(true, spare);
+  return table_has_room();
 }
 
 static long visit_for_expiry(__u32 index __attribute__((unused)),

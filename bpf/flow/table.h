@@ -2,8 +2,8 @@
 // The flow table. Every tuple of every flow is a key in one map, so inserting a key claims it.
 //
 // While a new table takes over from an old one, some hooks still run programs that know only the
-// old one. Until `adopt_flows` has run, the old table is therefore the truth: reads come through it
-// and writes go to both. A layout may only grow at its end, so the two share a prefix.
+// old one. Until `end_adoption` has run, the old table is therefore the truth: reads come through
+// it and writes go to both. A layout may only grow at its end, so the two share a prefix.
 #pragma once
 
 #include "pairs.h"
@@ -113,8 +113,10 @@ INLINE struct flow *find_flow(const struct tuple *key) {
 // False means that the table has no key with this side and these addresses.
 INLINE bool may_have_flows(const struct address *source, const struct address *destination,
                            enum side side) {
+  if (is_migrating())
+    return true;
   const volatile struct counter *keys = counter_of_pair(source, destination, side);
-  return !keys || keys->count || is_migrating();
+  return !keys || keys->count;
 }
 
 INLINE bool may_have_flow(const struct tuple *key) {

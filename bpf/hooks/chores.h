@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Programs that are attached to nothing: the loader runs each once. Zero means success.
+// Programs that are attached to nothing: the loader runs them. Zero means success.
 #pragma once
+
+#include <linux/if_ether.h>
 
 #include "../flow/expire.h"
 
@@ -8,32 +10,32 @@ SEC("tc") int start_expiry(struct __sk_buff *skb __attribute__((unused))) {
   return (int)arm_expiry();
 }
 
-INLINE void adopt_flow(const struct tuple *owner) {
-  const struct flow *flow = find_flow(owner);
+// `offset` is where the key of its owner is in the packet.
+SUBPROGRAM int adopt_flow(struct __sk_buff *skb, __u32 offset) {
+  struct tuple owner = {};
+  const struct flow *flow =
+      bpf_skb_load_bytes(skb, offset, &owner, sizeof(owner)) ? NULL : find_flow(&owner);
   if (!flow)
-    return;
+    return 0;
   for (enum role role = ROLE_INNER; role <= ROLE_WIRE_REPLY; role++) {
     struct tuple key;
-    set_link_key(&key, owner, flow, role);
-    if (has_link(owner, flow, role))
+    set_link_key(&key, &owner, flow, role);
+    if (has_link(&owner, flow, role))
       read_through(&key);
   }
-}
-
-static long adopt_entry(void *map __attribute__((unused)), const struct tuple *key,
-                        const struct flow *entry, void *context __attribute__((unused))) {
-  struct tuple owner = *key;
-  if (entry->role == ROLE_OWNER)
-    adopt_flow(&owner);
   return 0;
 }
 
-// Run once every hook writes to both tables: brings over the flows that no packet has touched, and
-// makes the new table the truth.
-SEC("tc") int adopt_flows(struct __sk_buff *skb __attribute__((unused))) {
+// Run these two once every hook writes to both tables. The packet lists the flows to bring over.
+SEC("tc") int adopt_flows(struct __sk_buff *skb) {
+  for (__u32 nth = 0; nth < FLOWS_ADOPTED_AT_ONCE && is_migrating(); nth++)
+    adopt_flow(skb, ETH_HLEN + nth * sizeof(struct tuple));
+  return 0;
+}
+
+SEC("tc") int end_adoption(struct __sk_buff *skb __attribute__((unused))) {
   struct flow_census *census = get_census();
-  if (!census ||
-      (is_migrating() && bpf_for_each_map_elem(&previous_flows, adopt_entry, NULL, 0) < 0))
+  if (!census)
     return -1;
   census->adopted = true;
   return 0;

@@ -40,7 +40,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: The map {{ $labels.map }} on {{ $labels.instance }} is over 90% full.
-          description: For flows, look for a flood with "holdfast top", or raise --max-flows.
+          description: For flows, look for a flood with "holdfast top", or raise --min-flows or --max-flows.
 
       - alert: HoldfastServiceTableNearlyFull
         expr: holdfast_table_entries / ignoring (table) group_left holdfast_table_limit_entries > 0.9

@@ -86,7 +86,11 @@ export interface AgentConfig {
   /** IPVS virtual servers in these ranges are not kube-proxy's, and the take-over spares them. */
   readonly ipvsExcludeCidrs: readonly Cidr[];
   readonly perServiceMetrics: boolean;
-  /** `--max-flows`: how many connections the flow table holds. */
-  readonly maxFlows: number;
+  /** The flow table's first size, and its largest. Undefined leaves that to the node's memory. */
+  readonly minFlows: number;
+  readonly maxFlows: number | undefined;
   readonly maxTableEntries: number;
 }
+
+/** The kernel's largest hash map has room for four keys each. */
+export const MOST_FLOWS = 2 ** 25;

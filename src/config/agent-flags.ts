@@ -1,4 +1,5 @@
 import { ALGORITHMS } from '../source/objects.ts';
+import { MOST_FLOWS } from './agent-config.ts';
 import type { Flag, Flags } from './flags.ts';
 import { SETTINGS } from './kube-proxy-settings.ts';
 import { listenAddress, serverUrl } from './kube-proxy-values.ts';
@@ -63,10 +64,14 @@ const OWN_FLAGS = {
     type: listenAddress(10266),
     help: 'Also serve /healthz, /livez and /readyz here, for probes that kube-proxy must not answer',
   },
+  'min-flows': {
+    type: integer(64, MOST_FLOWS),
+    default: 2 ** 17,
+    help: 'How many connections the flow table holds at first',
+  },
   'max-flows': {
-    type: integer(64, 2 ** 26),
-    default: 262144,
-    help: 'How many connections the flow table holds',
+    type: integer(64, MOST_FLOWS),
+    help: "How many it may grow to hold; by default, what fits in a sixteenth of the node's memory",
   },
   'max-table-entries': {
     type: integer(16, 2 ** 21),

@@ -91,6 +91,7 @@ export function toAgentConfig(
     takeOver: options['take-over'] === 'auto',
     ipvsExcludeCidrs: options['ipvs-exclude-cidrs'],
     perServiceMetrics: options['per-service-metrics'],
+    minFlows: options['min-flows'],
     maxFlows: options['max-flows'],
     maxTableEntries: options['max-table-entries'],
   };

@@ -1,15 +1,15 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { Outcome } from '../../src/datapath/maps/layout.gen.ts';
-import { everyWay, withPins } from '../lab/agent.ts';
+import { everyWay, metric, withPins } from '../lab/agent.ts';
 import { Lab, type Host, TRANSPORTS } from '../lab/index.ts';
 import type { Target } from '../lab/traffic/types.ts';
 
-const MAX_FLOWS = 1024;
+const TABLE_SIZE = 1024;
 
 const lab = await Lab.start({ source: 'manifests', proxy: 'none' });
 const [node, far] = lab.nodes;
-await node.holdfast.start([`--max-flows=${MAX_FLOWS}`]);
+await node.holdfast.start([`--min-flows=${TABLE_SIZE}`]);
 const [pod, near, remote, sink, outsider, deaf] = await Promise.all([
   lab.addPod('pod', node, { serve: false }),
   lab.addPod('near', node),
@@ -79,10 +79,10 @@ for (const protocol of TRANSPORTS) {
   test(`a ${protocol} flood of ten times the flow table breaks no established connection`, async () => {
     const evicted = await counted(Outcome.FLOW_EVICTED);
     await assertConnectionsSurvive(() =>
-      flood(deaf, flooded.nodePort(node, protocol), 10 * MAX_FLOWS),
+      flood(deaf, flooded.nodePort(node, protocol), 10 * TABLE_SIZE),
     );
     assert.ok(
-      (await counted(Outcome.FLOW_EVICTED)) - evicted > 5 * MAX_FLOWS,
+      (await counted(Outcome.FLOW_EVICTED)) - evicted > 5 * TABLE_SIZE,
       'the flood did not fill the table',
     );
   });
@@ -90,7 +90,7 @@ for (const protocol of TRANSPORTS) {
 
 test('closed connections do not crowd out live or new ones', async () => {
   await assertConnectionsSurvive(async () => {
-    for (let made = 0; made < 4 * MAX_FLOWS; made += 128) {
+    for (let made = 0; made < 4 * TABLE_SIZE; made += 128) {
       const answers = await Promise.all([
         pod.survey(flooded.clusterIP()),
         outsider.survey(flooded.nodePort(node)),
@@ -98,4 +98,8 @@ test('closed connections do not crowd out live or new ones', async () => {
       assert.deepEqual(answers, [['sink'], ['sink']]);
     }
   });
+});
+
+test('neither a flood nor closed connections have made the table grow', async () => {
+  assert.equal(await metric(node, 'holdfast_flows_limit'), TABLE_SIZE);
 });

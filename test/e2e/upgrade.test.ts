@@ -138,6 +138,7 @@ test('a kill at any step of a move to a new flow table is recovered', async () =
     ['pin', 5, 'while the new maps are being pinned', false],
     ['linkUpdate', 4, 'with some links swapped', true],
     ['programRunInBackground', 2, 'before the flows are moved', true],
+    ['programRunInBackground', 3, 'with some flows moved', true],
     ['objectLoad', 2, 'after the flows are moved', true],
     ['linkUpdate', links + 4, 'with some links still on the old table', false],
   ] as const;

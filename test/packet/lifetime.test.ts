@@ -182,11 +182,22 @@ for (const protocol of ['TCP', 'UDP'] as const) {
       backend();
     }
     assert.deepEqual(new Set(held.map((each) => each.state())), new Set([FlowState.ESTABLISHED]));
-    assert.equal(rig.count('FLOW_EVICTED'), 960);
-    assert.equal(await rig.tupleCount(), 200);
+    assert.equal(rig.count('FLOW_EVICTED'), 961);
+    assert.equal(await rig.tupleCount(), 2 * 99);
 
     for (let port = 5000; port < 5040; port++) conversation(rig, protocol, port).establish();
     assert.equal(rig.ingress(POD_VETH, conversation(rig, protocol, 6000).syn).verdict, 'drop');
     assert.equal(rig.count('DROP_FLOW_TABLE_FULL'), 1);
   });
 }
+
+test('a long run of established flows in the queue costs no new flow its place', async () => {
+  const rig = await Rig.load(1024);
+  await rig.expose({ protocol: 'TCP', frontend, backends: [OLD] });
+  for (let port = 2000; port < 2900; port++) conversation(rig, 'TCP', port).establish();
+  for (let port = 3000; port < 4000; port++) {
+    const { syn } = conversation(rig, 'TCP', port);
+    expect(rig.ingress(POD_VETH, syn), 'next', { ...syn, to: OLD });
+  }
+  assert.ok(rig.count('FLOW_EVICTED') > 800);
+});

@@ -39,7 +39,7 @@ test('with nothing set, the defaults are those of iptables mode', () => {
     udp: 30,
     udpStream: 120,
   });
-  assert.equal(config.maxFlows, 262144);
+  assert.deepEqual([config.minFlows, config.maxFlows], [131072, undefined]);
   assert.deepEqual(ignored, []);
 });
 

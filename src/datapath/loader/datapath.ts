@@ -1,6 +1,8 @@
+import { totalmem } from 'node:os';
 import { isDeepStrictEqual } from 'node:util';
 import type { Registry } from 'prom-client';
 import type { AgentConfig } from '../../config/agent-config.ts';
+import { log } from '../../log.ts';
 import { Findings } from '../devices/findings.ts';
 import { Follower } from '../devices/follower.ts';
 import type { Hook, HookOptions } from '../devices/hooks.ts';
@@ -11,6 +13,7 @@ import { BpfObject } from '../kernel/object.ts';
 import { type Tables, tablesOf } from '../maps/table.ts';
 import { watchInterfaces } from '../netlink/interfaces.ts';
 import { Attachments } from './attachments.ts';
+import { type FlowBounds, flowBoundsOf, isCrowded, within } from './flow-growth.ts';
 import { isPinned, pinGeneration } from './generation.ts';
 import { Installation } from './installation.ts';
 import { exists, PinFolder, readNote, writeNote } from './pins.ts';
@@ -21,6 +24,8 @@ import { Turns } from './turns.ts';
 
 const HEARTBEAT_MS = 200;
 const MAX_VERIFY_PERIOD_MS = 5000;
+const FLOW_CHECK_MS = 1000;
+const FLOW_GROWTH_RETRY_MS = 60_000;
 
 export interface DatapathStatus {
   readonly attached: boolean;
@@ -41,12 +46,14 @@ export class Datapath {
   readonly #follower: Follower;
   readonly #reporter: Reporter;
   readonly #verifyPeriodMs: number;
+  readonly #flowBounds: FlowBounds;
   readonly #turns = new Turns();
   readonly #stops: Stop[] = [];
   #stopHeartbeat: Stop | undefined;
   #facts: NodeFacts;
   #adopted = false;
   #attached = false;
+  #mayGrowFlowsAt = 0;
 
   private constructor(
     config: AgentConfig,
@@ -56,7 +63,10 @@ export class Datapath {
   ) {
     const object = new BpfObject(builtFile('holdfast.bpf.o'));
     this.#folder = folder;
-    this.#installation = new Installation(folder, object, config.maxFlows, () => this.#swapLinks());
+    this.#flowBounds = flowBoundsOf(config, totalmem());
+    this.#installation = new Installation(folder, object, this.#flowBounds, () =>
+      this.#swapLinks(),
+    );
     this.#attachments = new Attachments(folder);
     this.#follower = new Follower(config, hooks, this.tables, this.#attachments);
     this.#reporter = new Reporter(registry);
@@ -122,8 +132,11 @@ export class Datapath {
   attach(): Promise<void> {
     return this.#turns.take(async () => {
       if (this.#attached) return;
-      const timer = setInterval(() => void this.verify(), this.#verifyPeriodMs);
-      this.#stops.push(() => clearInterval(timer));
+      const timers = [
+        setInterval(() => void this.verify(), this.#verifyPeriodMs),
+        setInterval(() => void this.#growFlowTable(), FLOW_CHECK_MS),
+      ];
+      this.#stops.push(() => timers.forEach(clearInterval));
       this.#stops.push(watchInterfaces(() => void this.#follow()));
       await this.#pass((findings) => this.#converge(findings, false));
       this.#attached = true;
@@ -176,6 +189,22 @@ export class Datapath {
   #follow(): Promise<void> {
     return this.#turns.share('follow', async () => {
       if (this.#attached) await this.#pass((findings) => this.#converge(findings, false));
+    });
+  }
+
+  #growFlowTable(): Promise<void> {
+    return this.#turns.share('flows', async () => {
+      const size = this.#installation.current.manifest.maxFlows;
+      const maxFlows = within(this.#flowBounds, 2 * size);
+      if (!this.#attached || maxFlows === size || performance.now() < this.#mayGrowFlowsAt) return;
+      try {
+        if (!(await isCrowded(this.tables, size))) return;
+        await this.#installation.resizeFlowTable(maxFlows);
+        log.info({ maxFlows }, 'Enlarged the flow table');
+      } catch (err) {
+        log.warn({ err, maxFlows }, 'Could not enlarge the flow table');
+        this.#mayGrowFlowsAt = performance.now() + FLOW_GROWTH_RETRY_MS;
+      }
     });
   }
 

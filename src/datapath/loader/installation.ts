@@ -1,7 +1,9 @@
 import { rmSync } from 'node:fs';
-import { HoldfastError } from '../../errors.ts';
+
 import { log } from '../../log.ts';
 import { type BpfObject, closeObject } from '../kernel/object.ts';
+import { adoptFlows, startExpiry } from './chores.ts';
+import { type FlowBounds, within } from './flow-growth.ts';
 import {
   type Generation,
   isComplete,
@@ -14,8 +16,8 @@ import { hasConntrackModule, layoutOf, loadGeneration } from './load.ts';
 import type { PinFolder } from './pins.ts';
 import { planSuccession, SERVICE_TABLES, type TableSizes } from './succession.ts';
 
-/** The programs that are run for their effect ignore their packet, but must be given one. */
-const DUMMY_FRAME = Buffer.alloc(64);
+/** Moving a million flows takes seconds, which a new pod should not have to wait. */
+const FOLLOW_DEVICES_MS = 200;
 
 /** Points every attachment at the programs of the current generation. */
 type SwapLinks = () => Promise<void>;
@@ -27,19 +29,21 @@ type SwapLinks = () => Promise<void>;
 export class Installation {
   readonly #folder: PinFolder;
   readonly #object: BpfObject;
-  readonly #maxFlows: number;
   readonly #swapLinks: SwapLinks;
+  /** The size that the flow table should have. */
+  #maxFlows: number;
   #current: Generation | undefined;
   /** Whether the links and the expiry timer are known to use the current generation. */
   #isActive = false;
 
-  constructor(folder: PinFolder, object: BpfObject, maxFlows: number, swapLinks: SwapLinks) {
+  constructor(folder: PinFolder, object: BpfObject, flows: FlowBounds, swapLinks: SwapLinks) {
     this.#folder = folder;
     this.#object = object;
-    this.#maxFlows = maxFlows;
+
     this.#swapLinks = swapLinks;
     const manifest = readManifest(folder, layoutOf(object));
     if (manifest) requireThisNetns(folder, manifest);
+    this.#maxFlows = within(flows, manifest?.maxFlows ?? 0);
     folder.discardStaging();
     this.#current = manifest && openGeneration(folder, manifest);
   }
@@ -62,6 +66,16 @@ export class Installation {
     await this.bringUpToDate();
     await this.#replace(sizes);
     await this.#activate();
+  }
+
+  async resizeFlowTable(maxFlows: number): Promise<void> {
+    this.#maxFlows = maxFlows;
+    try {
+      await this.bringUpToDate();
+    } finally {
+      // A size that cannot be loaded must not make every later check fail.
+      this.#maxFlows = this.current.manifest.maxFlows;
+    }
   }
 
   close(): void {
@@ -112,19 +126,18 @@ export class Installation {
   async #activate(): Promise<void> {
     if (this.#isActive) return;
     await this.#swapLinks();
-    await this.#run('start_expiry');
-    if (this.current.manifest.movingFlows) await this.#run('adopt_flows');
+    await startExpiry(this.current);
+    if (this.current.manifest.movingFlows) await this.#adoptFlows();
     this.#isActive = true;
   }
 
-  async #run(name: string): Promise<void> {
-    const result = await this.current.programs.get(name)?.runInBackground(DUMMY_FRAME);
-    if (result?.verdict === 0) return;
-    throw new HoldfastError(
-      'kernel',
-      `the program ${name} failed (${result?.verdict ?? 'it is missing'}). What is attached goes ` +
-        'on serving. Restart the agent to try again, and report this message if it comes back.',
-    );
+  async #adoptFlows(): Promise<void> {
+    let followedAt = performance.now();
+    await adoptFlows(this.current, async () => {
+      if (performance.now() - followedAt < FOLLOW_DEVICES_MS) return;
+      await this.#swapLinks();
+      followedAt = performance.now();
+    });
   }
 }
 

@@ -52,8 +52,10 @@ export async function loadGeneration(
     if (loaded) closeObject(loaded, old);
     throw explainRefusal(error);
   }
-  if (!oldFlows) loaded.maps.get(PREVIOUS_FLOWS)?.close();
-  loaded.maps.delete(PREVIOUS_FLOWS);
+  if (!oldFlows) {
+    loaded.maps.get(PREVIOUS_FLOWS)?.close();
+    loaded.maps.delete(PREVIOUS_FLOWS);
+  }
 
   const manifest = {
     layout: layoutOf(object),
@@ -96,7 +98,7 @@ function explainRefusal(cause: unknown): HoldfastError {
   const reason = detail.split('\n')[0] || messageOf(cause);
   let advice = 'Check the kernel with "holdfast doctor".';
   if (hasErrno(cause, 'EPERM')) advice = PRIVILEGE_ADVICE;
-  if (hasErrno(cause, 'ENOMEM')) advice = "Raise the agent's memory limit, or lower --max-flows.";
+  if (hasErrno(cause, 'ENOMEM')) advice = "Raise the agent's memory limit, or lower --min-flows.";
   return new HoldfastError(
     'kernel',
     `cannot load the datapath (${reason}). ${unchanged} ${advice}`,

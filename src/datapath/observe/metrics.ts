@@ -17,10 +17,11 @@ const BOUNDED_MAPS = ['addresses', 'devices', 'affinity', 'traffic', 'backend_st
 export function registerDatapathMetrics(
   datapath: Datapath,
   registry: Registry,
-  config: Pick<AgentConfig, 'maxFlows' | 'perServiceMetrics'>,
+  config: Pick<AgentConfig, 'perServiceMetrics'>,
 ): void {
   const { tables } = datapath;
   const registers = [registry];
+  const flows = (): number => Number(tables.flow_census.get(0)?.count ?? 0);
   registerOutcomes(tables, registry);
   if (config.perServiceMetrics) registerServiceMetrics(tables, registry);
 
@@ -29,21 +30,24 @@ export function registerDatapathMetrics(
     help: 'Flows in the flow table',
     registers,
     collect() {
-      this.set(Number(tables.flow_census.get(0)?.count ?? 0));
+      this.set(flows());
     },
   });
   new Gauge({
     name: 'holdfast_flows_limit',
-    help: 'How many flows the flow table holds',
+    help: 'How many flows the flow table holds at its present size',
     registers,
-  }).set(config.maxFlows);
+    collect() {
+      this.set(datapath.status().maxFlows);
+    },
+  });
   new Gauge({
     name: 'holdfast_map_pressure_ratio',
-    help: 'How full each map of fixed size is, from 0 to 1',
+    help: 'How full the flow table and each map of fixed size are, from 0 to 1',
     labelNames: ['map'],
     registers,
     async collect() {
-      this.set({ map: 'flows' }, Number(tables.flow_census.get(0)?.count ?? 0) / config.maxFlows);
+      this.set({ map: 'flows' }, flows() / datapath.status().maxFlows);
       for (const map of BOUNDED_MAPS) {
         this.set({ map }, (await tables[map].map.count()) / tables[map].capacity);
       }

@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { builtFile } from '../../../src/datapath/kernel/addon.ts';
 import { BpfObject } from '../../../src/datapath/kernel/object.ts';
+import { flowBoundsOf } from '../../../src/datapath/loader/flow-growth.ts';
 import { planSuccession } from '../../../src/datapath/loader/succession.ts';
 
 const declared = new BpfObject(builtFile('holdfast.bpf.o')).description.maps;
@@ -48,4 +49,13 @@ test('what cannot be carried over is refused, and never emptied', () => {
     const plan = () => planSuccession(changed(declared, name, { keySize: 64 }), pinned, 1000, {});
     assert.throws(plan, { code: 'conflict', message: new RegExp(`map ${name} .* cannot convert`) });
   }
+});
+
+test('the flow table may grow to a sixteenth of the memory, unless it is given a bound', () => {
+  const bounds = (maxFlows, gibibytes) =>
+    Object.values(flowBoundsOf({ minFlows: 2 ** 17, maxFlows }, gibibytes * 2 ** 30));
+  assert.deepEqual(bounds(undefined, 32), [2 ** 17, 2 ** 21]);
+  assert.deepEqual(bounds(undefined, 1), [2 ** 17, 2 ** 17]);
+  assert.deepEqual(bounds(undefined, 4096), [2 ** 17, 2 ** 25]);
+  assert.deepEqual(bounds(1000, 32), [1000, 1000]);
 });

@@ -1,0 +1,54 @@
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { everyWay, metric, withoutLoss } from '../lab/agent.ts';
+import { Lab, waitFor } from '../lab/index.ts';
+import { manifestOf, snapshotOf } from '../lab/pins.ts';
+
+const FLAGS = ['--min-flows=512', '--max-flows=1500', '--conntrack-udp-timeout-stream=1h'];
+const lab = await Lab.start({ source: 'manifests', flags: FLAGS });
+const [node, node2] = lab.nodes;
+const [pod, near, far, outsider] = await Promise.all([
+  lab.addPod('client', node),
+  lab.addPod('near', node),
+  lab.addPod('far', node2),
+  lab.addOutsider('outsider'),
+]);
+const web = await lab.expose('web', { backends: [near, far] });
+const held = [];
+
+/** Adds established connections that then stay idle, eight at a time. */
+async function holdUpTo(count: number) {
+  while (held.length < count) {
+    const more = await Promise.all([
+      ...everyWay((...way) => web.clusterIP(...way)).map((target) => pod.connect(target)),
+      ...everyWay((...way) => web.nodePort(node, ...way)).map((target) => outsider.connect(target)),
+    ]);
+    for (const each of more) assert.equal((await each.request()).verdict, 'answered');
+    held.push(...more);
+  }
+}
+
+const grownTo = (size: number) =>
+  waitFor(`room for ${size} flows`, () =>
+    new RegExp(`Enlarged the flow table.*maxFlows=${size}\\b`).test(node.holdfast.output()),
+  );
+
+test('the flow table doubles as lasting connections fill it, up to its bound', async () => {
+  // The load comes first and the table is nearly crowded, so that it grows under the load.
+  await holdUpTo(200);
+  await withoutLoss({ pod, node, outsider }, web, async () => {
+    await holdUpTo(300);
+    await grownTo(1024);
+    await holdUpTo(600);
+    await grownTo(1500);
+  });
+  assert.equal(await metric(node, 'holdfast_flows_limit'), 1500);
+  assert.equal(manifestOf(node).movingFlows, false);
+  for (const each of held) assert.deepEqual(await each.request(), each.first);
+});
+
+test('a restart keeps the size that the table has reached', async () => {
+  const before = await snapshotOf(node);
+  await node.holdfast.restart();
+  assert.deepEqual(await snapshotOf(node), before);
+});
