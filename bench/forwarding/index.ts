@@ -34,7 +34,7 @@ export const forwarding: Measure = async (session) => {
 /** Nanoseconds for each packet, the generator's cost included. */
 type Cost = () => Promise<number>;
 
-export async function setUp(lab: Lab, client: Host, contender: Contender): Promise<Cost> {
+async function setUp(lab: Lab, client: Host, contender: Contender): Promise<Cost> {
   const rig = await Rig.addTo(lab, client);
   await rig.node.useProxy(CONTENDERS[contender].proxy, CONTENDERS[contender].flags);
   await lab.synced();
@@ -44,7 +44,7 @@ export async function setUp(lab: Lab, client: Host, contender: Contender): Promi
     contender === 'xdp' ? rig.forwardingCostToXdpSink(frames) : rig.forwardingCost(frames);
 }
 
-export async function setUpBare(lab: Lab, client: Host, hook: 'tc' | 'xdp'): Promise<Cost> {
+async function setUpBare(lab: Lab, client: Host, hook: 'tc' | 'xdp'): Promise<Cost> {
   const rig = await Rig.addTo(lab, client);
   await rig.bounce(hook);
   const frames = await rig.frames(FLOWS);
@@ -58,14 +58,28 @@ export const flows: Measure = async ({ record }) => {
   for (const count of [2 ** 10, 2 ** 16, 2 ** 20]) {
     await rig.node.useProxy('none');
     const generatorCost = await rig.generatorCost(Math.min(count, 2 ** 16));
-    const flags = [`--min-flows=${Math.max(2 ** 17, count + 1000)}`, '--conntrack-udp-timeout=10m'];
-    await rig.node.useProxy('holdfast', flags);
+    const size = Math.max(2 ** 17, count + count / 16);
+    const flags = (size: number): string[] => [
+      `--min-flows=${size}`,
+      '--conntrack-udp-timeout=10m',
+    ];
+    const requireAllHeld = async (): Promise<void> => {
+      const held = await metric(rig.node, 'holdfast_flows ');
+      if (held < count) throw new Error(`the table holds ${held} of ${count} flows`);
+    };
+    await rig.node.useProxy('holdfast', flags(size));
     // The first burst opens the flows, and is never the best.
     const cost = await rig.forwardingCost(await rig.frames(count), count > 2 ** 16 ? 4 : 12);
-    const held = await metric(rig.node, 'holdfast_flows ');
-    if (held < count) throw new Error(`the table holds ${held} of ${count} flows`);
-    record(`${grouped(count)} flows: CPU per packet, ns`, 'holdfast', cost - generatorCost);
-    record(`${grouped(count)} flows: all maps, MiB`, 'holdfast', mapMebibytes(rig.node));
+    await requireAllHeld();
+    const label = `${grouped(count)} flows`;
+    record(`${label}: CPU per packet, ns`, 'holdfast', cost - generatorCost);
+    record(`${label}: all maps, MiB`, 'holdfast', mapMebibytes(rig.node));
+
+    await rig.node.holdfast.stop();
+    const start = performance.now();
+    await rig.node.holdfast.start(flags(2 * size));
+    record(`${label}: restart into a larger table, ms`, 'holdfast', performance.now() - start);
+    await requireAllHeld();
   }
   await rig.lab.stop();
 };

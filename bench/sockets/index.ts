@@ -20,7 +20,7 @@ export const sockets: Measure = async (session) => {
 };
 
 /** Two nodes of the contender's own: a client on one, and on the other a server for each path. */
-export async function setUp(lab: Lab, outsider: Host, contender: Contender): Promise<Trials> {
+async function setUp(lab: Lab, outsider: Host, contender: Contender): Promise<Trials> {
   const [node, peer] = [await lab.addNode(), await lab.addNode()];
   const client = await lab.addPod(`client-${node.name}`, node, { serve: false });
   const backend = await lab.addPod(`backend-${peer.name}`, peer, { serve: false });
