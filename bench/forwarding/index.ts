@@ -40,8 +40,9 @@ async function setUp(lab: Lab, client: Host, contender: Contender): Promise<Cost
   await lab.synced();
   const frames = await rig.frames(FLOWS);
   await rig.establish(frames);
-  return () =>
-    contender === 'xdp' ? rig.forwardingCostToXdpSink(frames) : rig.forwardingCost(frames);
+  // Flannel masquerades these flows, so they leave as skbs whichever hook met them first.
+  const leavesByXdp = contender === 'xdp' && lab.network !== 'vxlan';
+  return () => (leavesByXdp ? rig.forwardingCostToXdpSink(frames) : rig.forwardingCost(frames));
 }
 
 async function setUpBare(lab: Lab, client: Host, hook: 'tc' | 'xdp'): Promise<Cost> {
