@@ -2,6 +2,7 @@
 // Finds a packet's flow, and says how to translate it. tc and XDP both come through here.
 #pragma once
 
+#include "../clock.h"
 #include "links.h"
 #include "track.h"
 
@@ -159,7 +160,7 @@ SUBPROGRAM int follow_flow(const struct packet *packet, struct translation *out,
     return FOLLOW_NEEDS_SOURCE;
 
   bool short_cut = !(mode & THROUGH_STACK) && may_take_short_cut(&match, &packet->tuple);
-  instant at = now();
+  instant at = now_cheaply();
   translate(&match, &packet->tuple, short_cut, at, out);
   if (!match_holds(&match, &packet->tuple)) {
     out->exit = EXIT_UNTOUCHED;
