@@ -7,7 +7,8 @@ import { type Contender, CONTENDERS } from './contenders.ts';
 import { changes, scale } from './control/scale.ts';
 import { sync } from './control/sync.ts';
 import { deadBackend } from './dead-backend.ts';
-import { flows, forwarding } from './forwarding/index.ts';
+import { flows } from './forwarding/flows.ts';
+import { forwarding } from './forwarding/index.ts';
 import type { Measure, Session } from './measure.ts';
 import { publish } from './report/publish.ts';
 import { figure, loadResults, type Run, saveResults } from './report/results.ts';
@@ -77,7 +78,7 @@ for (const name of choose(Object.keys(MEASURES) as (keyof typeof MEASURES)[], po
   const record: Session['record'] = (row, contender, value, capped) => {
     const cell = ((result.rows[row] ??= {})[contender] ??= { samples: [] });
     if (cell.samples.length === 0) console.error(`  ${row}: ${contender} ${figure(value)}`);
-    cell.samples.push(Number(value.toPrecision(4)));
+    cell.samples.push(Number.isInteger(value) ? value : Number(value.toPrecision(4)));
     if (capped) cell.capped = true;
   };
   console.error(name);

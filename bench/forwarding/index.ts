@@ -1,8 +1,6 @@
-import { metric } from '../../test/lab/agent.ts';
 import { type Host, Lab } from '../../test/lab/index.ts';
 import { type Contender, CONTENDERS } from '../contenders.ts';
-import { mapMebibytes } from '../memory.ts';
-import { grouped, inTurns, type Measure, type Trials } from '../measure.ts';
+import { inTurns, type Measure, type Trials } from '../measure.ts';
 import { Rig } from './rig.ts';
 
 const FLOWS = 1024;
@@ -51,36 +49,3 @@ async function setUpBare(lab: Lab, client: Host, hook: 'tc' | 'xdp'): Promise<Co
   const frames = await rig.frames(FLOWS);
   return () => (hook === 'xdp' ? rig.forwardingCostToXdpSink(frames) : rig.forwardingCost(frames));
 }
-
-export const flows: Measure = async ({ record }) => {
-  const lab = await Lab.start({ nodes: 0, proxy: 'none' });
-  const rig = await Rig.addTo(lab, await lab.addOutsider('client'));
-  await rig.addBackends(64);
-  for (const count of [2 ** 10, 2 ** 16, 2 ** 20]) {
-    await rig.node.useProxy('none');
-    const generatorCost = await rig.generatorCost(Math.min(count, 2 ** 16));
-    const size = Math.max(2 ** 17, count + count / 16);
-    const flags = (size: number): string[] => [
-      `--min-flows=${size}`,
-      '--conntrack-udp-timeout=10m',
-    ];
-    const requireAllHeld = async (): Promise<void> => {
-      const held = await metric(rig.node, 'holdfast_flows ');
-      if (held < count) throw new Error(`the table holds ${held} of ${count} flows`);
-    };
-    await rig.node.useProxy('holdfast', flags(size));
-    // The first burst opens the flows, and is never the best.
-    const cost = await rig.forwardingCost(await rig.frames(count), count > 2 ** 16 ? 4 : 12);
-    await requireAllHeld();
-    const label = `${grouped(count)} flows`;
-    record(`${label}: CPU per packet, ns`, 'holdfast', cost - generatorCost);
-    record(`${label}: all maps, MiB`, 'holdfast', mapMebibytes(rig.node));
-
-    await rig.node.holdfast.stop();
-    const start = performance.now();
-    await rig.node.holdfast.start(flags(2 * size));
-    record(`${label}: restart into a larger table, ms`, 'holdfast', performance.now() - start);
-    await requireAllHeld();
-  }
-  await rig.lab.stop();
-};

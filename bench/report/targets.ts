@@ -15,7 +15,8 @@ function judge(
   const goal = `${bound} ${target}${unit}`;
   if (!Number.isFinite(value)) return [measure, goal, 'not measured', ''];
   const met = bound === 'at least' ? value >= target : value <= target;
-  return [measure, goal, `${figure(value)}${unit}`, met ? 'met' : '**missed**'];
+  const shown = unit === 'x' && value < 10 ? value.toFixed(value < 1.1 ? 3 : 2) : figure(value);
+  return [measure, goal, `${shown}${unit}`, met ? 'met' : '**missed**'];
 }
 
 /** These measures' contenders take turns, so their samples are compared turn by turn. */

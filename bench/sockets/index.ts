@@ -8,14 +8,19 @@ const BLOCK_BITS = 8 * 2 ** 16;
 
 export const sockets: Measure = async (session) => {
   for (const network of session.networks) {
-    const lab = await Lab.start({ nodes: 0, proxy: 'none', network });
-    const outsider = await lab.addOutsider('outsider');
-    const trials = new Map<Contender, Trials>();
-    for (const contender of session.among('none', 'iptables', 'nftables', 'holdfast', 'sockets')) {
-      trials.set(contender, await setUp(lab, outsider, contender));
+    const contenders = session.among('none', 'iptables', 'nftables', 'holdfast', 'sockets');
+    // Like nodes differ by a percent or two for as long as they live, so each round builds new ones.
+    for (let round = 0; round < session.rounds; round++) {
+      const lab = await Lab.start({ nodes: 0, proxy: 'none', network });
+      const outsider = await lab.addOutsider('outsider');
+      const trials = new Map<Contender, Trials>();
+      for (const contender of contenders) {
+        trials.set(contender, await setUp(lab, outsider, contender));
+      }
+      await inTurns({ ...session, rounds: 1 }, network, trials);
+      await lab.stop();
+      contenders.push(...contenders.splice(0, 1));
     }
-    await inTurns(session, network, trials);
-    await lab.stop();
   }
 };
 
