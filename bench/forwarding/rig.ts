@@ -67,7 +67,8 @@ export class Rig {
     const { podCidrs } = this.#parts.peer;
     const endpoints = Array.from({ length: count }, (_, i) => hostIn(podCidrs, 100 + i).IPv4);
     const ports = [{ name: 'udp', protocol: 'UDP', port: SERVER_PORT }];
-    await this.lab.apply(endpointSlice(this.node.name, { name: 'more', ports, endpoints }));
+    const { name } = this.node;
+    await this.lab.apply(endpointSlice(name, { name: `${name}-more`, ports, endpoints }));
     await this.lab.synced();
   }
 
