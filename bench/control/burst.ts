@@ -1,8 +1,9 @@
-// Whether the agent stays responsive while it is busy.
+// Whether the agent stays responsive, and small, while it is busy.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { metric } from '../../test/lab/agent.ts';
 import { waitFor } from '../../test/lab/index.ts';
 import type { Session } from '../measure.ts';
+import { peakMebibytes } from '../memory.ts';
 import { fillerSlice, inParallel, replace } from './population.ts';
 import type { Stage } from './stage.ts';
 
@@ -62,6 +63,8 @@ export async function measureBurst(
     'in a relist',
     waitFor('a relist', async () => (await lists()) > before, { intervalMs: 200 }),
   );
+  await lab.synced();
+  record('process peak after all these, MiB', 'holdfast', peakMebibytes(agent?.pid ?? NaN));
 }
 
 async function slowestHealthCheck({ node }: Stage, work: Promise<unknown>): Promise<number> {

@@ -100,7 +100,7 @@ function syncTargets(results: Results): Verdict[] {
   const own = (row: string): number => median(samplesOf(results, 'sync', large(row), 'holdfast'));
   const [change, start, peak] = ['endpoint change, ms', 'cold start, ms', 'process peak, MiB'];
   const growth = 1 / sync(large(change), 'holdfast', ['holdfast'], `100 Services: ${change}`);
-  const memory = own(peak) + own('all maps, MiB');
+  const [maps, busyPeak] = [own('all maps, MiB'), own('process peak after all these, MiB')];
   return [
     judge(
       'Endpoint change at 1,000 Services: less than kube-proxy',
@@ -122,12 +122,13 @@ function syncTargets(results: Results): Verdict[] {
       1 / sync(large(start), 'holdfast', ['none']),
     ),
     judge('Restart with nothing changed', 'at most', 0, own('restart, writes'), ' writes'),
-    judge('Agent’s peak memory at 10,000', 'at most', 150, own(peak), ' MiB'),
+    judge('Agent’s peak memory at 10,000, bursts included', 'at most', 150, busyPeak, ' MiB'),
+    judge('The same with the maps', 'at most', 196, busyPeak + maps, ' MiB'),
     judge(
-      'Agent and maps, against kube-proxy’s process',
+      'Agent and maps, against kube-proxy’s process alone',
       'at most',
       0.5,
-      memory / (own(peak) * sync(large(peak), 'holdfast')),
+      (own(peak) + maps) / (own(peak) * sync(large(peak), 'holdfast')),
     ),
   ];
 }

@@ -20,6 +20,8 @@ import { listenForProbes } from './probe/listeners.ts';
 export async function runAgent(config: AgentConfig): Promise<void> {
   // Left alone, the young generation grows to 48 MiB during the first list and never shrinks.
   setFlagsFromString('--semi-space-growth-factor=1');
+  // And the old one may grow to four times what is live, which a burst of changes soon fills.
+  setFlagsFromString('--heap-growing-percent=20');
   const stopping = new AbortController();
   const { signal } = stopping;
   for (const name of ['SIGTERM', 'SIGINT']) process.once(name, () => stopping.abort(name));
