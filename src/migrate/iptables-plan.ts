@@ -7,6 +7,7 @@ import {
   type Rule,
   type RuleSet,
   type Table,
+  usesIpset,
 } from './iptables-rules.ts';
 import { type CleanupPlan, type Leftover, type ProxyMode } from './plan.ts';
 
@@ -127,9 +128,13 @@ function reprievesOf(table: Table, ipvsInUse: boolean): Map<string, Reprieve> {
     keep(
       'KUBE-POSTROUTING',
       "keeps NAT on for kube-proxy's connections",
-      ({ spec }) => !spec.includes('--match-set'),
+      ({ spec }) => ipvsInUse || !usesIpset(spec),
     );
     keep('KUBE-MARK-MASQ', 'CNI plugins may jump to it');
+    // IPVS remembers a UDP flow for longer than conntrack, which must then masquerade it anew.
+    for (const chain of ipvsInUse ? ipvsMarkingChains(table) : []) {
+      reprieves.set(chain, { because: "masquerades IPVS's connections", keeps: () => true });
+    }
   } else if (table.name === 'filter') {
     if (mayDrop(table, 'FORWARD'))
       keep('KUBE-FORWARD', 'FORWARD may drop what it accepts', accepts);
@@ -141,6 +146,14 @@ function reprievesOf(table: Table, ipvsInUse: boolean): Map<string, Reprieve> {
     }
   }
   return reprieves;
+}
+
+/** None if another mode ran later, and so has rewritten `KUBE-SERVICES`. */
+function ipvsMarkingChains({ chains, rules }: Table): string[] {
+  if (!rules.some(({ chain, spec }) => chain === 'KUBE-SERVICES' && usesIpset(spec))) return [];
+  return ['KUBE-SERVICES', 'KUBE-NODE-PORT', 'KUBE-LOAD-BALANCER'].filter((name) =>
+    chains.has(name),
+  );
 }
 
 /** Whether the policy, or anyone else's rule that can be reached from the chain, refuses packets. */

@@ -79,6 +79,11 @@ export function foreignRules(table: Table): Rule[] {
   );
 }
 
+/** Of kube-proxy's modes, only IPVS writes such a rule. */
+export function usesIpset(spec: string): boolean {
+  return spec.includes('--match-set ');
+}
+
 /** A rule without its quoted strings, whose words must not be taken for options. */
 export function unquoted(spec: string): string {
   return spec.replace(/"(?:[^"\\]|\\.)*"/g, '""');
@@ -97,7 +102,7 @@ export function addSavedLine(tables: Table[], line: string): void {
     const declared = table.chains.get(chain);
     if (!declared) return;
     declared.ruleCount++;
-    const bulky = HASHED_CHAIN.test(chain) || PER_SERVICE_RULES.test(chain);
+    const bulky = HASHED_CHAIN.test(chain) || (PER_SERVICE_RULES.test(chain) && !usesIpset(spec));
     if (bulky && isKubeProxyChain(table.name, chain)) return;
     table.rules.push({ chain, spec, target: /(?:^| )-[jg] (\S+)/.exec(unquoted(spec))?.[1] });
   }

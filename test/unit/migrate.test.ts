@@ -136,6 +136,30 @@ test('the guard of kube-ipvs0, and its set, stay for as long as the device does'
   assert.deepEqual(setsStillUsed(rules, { ipvsInUse: false }), []);
 });
 
+test("the rules that masquerade IPVS's connections stay while it has any", () => {
+  const natWith = (...services) =>
+    ruleSet([
+      '*nat',
+      ':OUTPUT ACCEPT',
+      ...['SERVICES', 'NODE-PORT', 'MARK-MASQ', 'SVC-A'].map((name) => `:KUBE-${name} -`),
+      '-A OUTPUT -j KUBE-SERVICES',
+      '-A KUBE-MARK-MASQ -j MARK --set-xmark 0x4000/0x4000',
+      ...services.map((spec) => `-A KUBE-SERVICES ${spec}`),
+    ]);
+  const deleted = (rules, ipvsInUse) =>
+    planIptables(rules, { ipvsInUse }).calls[0].input.match(/(?<=^-X KUBE-).*/gm);
+
+  const ipvs = natWith(
+    '-m set --match-set KUBE-CLUSTER-IP src,dst -j KUBE-MARK-MASQ',
+    '-m addrtype --dst-type LOCAL -j KUBE-NODE-PORT',
+  );
+  assert.deepEqual(deleted(ipvs, true), ['SVC-A']);
+  assert.deepEqual(setsStillUsed(ipvs, { ipvsInUse: true }), ['KUBE-CLUSTER-IP']);
+  assert.deepEqual(deleted(ipvs, false), ['SERVICES', 'NODE-PORT', 'SVC-A']);
+  const rewritten = natWith('-d 10.96.0.1/32 -j KUBE-SVC-A');
+  assert.deepEqual(deleted(rewritten, true), ['SERVICES', 'NODE-PORT', 'SVC-A']);
+});
+
 test('finds the rules that match on a frontend or on DNAT state, and no others', async () => {
   const affected = [
     '-d 10.96.0.0/12 -j DROP',

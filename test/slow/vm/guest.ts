@@ -190,6 +190,8 @@ if (SERIES === '6.12')
 async function takeOverFromIpvs() {
   await run(['modprobe', '--all', 'ip_vs_rr', 'dummy']);
   const ipvs = () => node2.run(['ipvsadm', '--save', '--numeric']);
+  // An entry takes the timeout that is in force at its latest packet.
+  const setUdpTimeout = (seconds) => node2.run(['ipvsadm', '--set', '0', '0', `${seconds}`]);
   node2.kubeProxy.mode = 'ipvs';
   // Short, since a virtual server stays for as long as it has a connection.
   node2.kubeProxy.launch(['--ipvs-udp-timeout=10s', '--ipvs-tcpfin-timeout=1s']);
@@ -208,11 +210,18 @@ async function takeOverFromIpvs() {
   try {
     await node2.holdfast.launch().waitForOutput(/Serving beside kube-proxy/);
     await held.check();
+    // Only the held sockets still use IPVS. However slow the machine, they must not look idle.
+    await setUdpTimeout(3600);
+    await held.check();
     await node2.kubeProxy.stop();
     await node2.run(['ipvsadm', '--add-service', '--tcp-service', OTHERS_SERVER]);
     await node2.holdfast.daemon.waitForOutput(/Removed kube-proxy's leftovers/);
     assert.ok((await ipvs()).includes(near.clusterIPs.IPv4), 'a server in use stays');
     assert.ok(!(await ipvs()).includes(far.clusterIPs.IPv4), 'an idle server goes');
+    // As after half a minute's silence: conntrack has forgotten what IPVS still knows.
+    for (const address of Object.values(near.clusterIPs))
+      await node2.run(['conntrack', '--delete', '--proto=udp', `--orig-dst=${address}`]);
+    await setUdpTimeout(10);
     await held.check();
 
     await held.close();
