@@ -1,6 +1,5 @@
 import { hostIn, type Lab, SERVER_PORT, WAN, waitFor } from '../../test/lab/index.ts';
 import { endpointSlice, type Host } from '../../test/lab/index.ts';
-
 import type { LabNode } from '../../test/lab/node.ts';
 import type { LabService } from '../../test/lab/service.ts';
 import { compile } from '../measure.ts';

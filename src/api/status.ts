@@ -1,5 +1,6 @@
 import { create } from '@bufbuild/protobuf';
 import type { Agent } from '../agent/agent.ts';
+import { countFlows } from '../datapath/observe/counters.ts';
 import { TABLES } from '../datapath/plan/entries.ts';
 import { VERSION } from '../version.ts';
 import { type GetStatusResponse, GetStatusResponseSchema } from './gen/holdfast/v1/status_pb.ts';
@@ -39,7 +40,7 @@ export function statusOf({ parts, health, reconciler, drift }: Agent): GetStatus
         mechanism,
         target: targetName,
       })),
-      flows: Number(datapath.tables.flow_census.get(0)?.count ?? 0),
+      flows: countFlows(datapath.tables),
     },
     tables: TABLES.map((name) => ({
       name,

@@ -1,5 +1,4 @@
 import { rmSync } from 'node:fs';
-
 import { log } from '../../log.ts';
 import { type BpfObject, closeObject } from '../kernel/object.ts';
 import { adoptFlows, startExpiry } from './chores.ts';
@@ -39,7 +38,6 @@ export class Installation {
   constructor(folder: PinFolder, object: BpfObject, flows: FlowBounds, swapLinks: SwapLinks) {
     this.#folder = folder;
     this.#object = object;
-
     this.#swapLinks = swapLinks;
     const manifest = readManifest(folder, layoutOf(object));
     if (manifest) requireThisNetns(folder, manifest);

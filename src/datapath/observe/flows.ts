@@ -1,6 +1,7 @@
 import { isProbe } from '../../model/probe-ports.ts';
 import { nameOf, namesOf } from '../maps/codec.ts';
-import { flowCodec, FlowFlags, FlowState, Role, tupleCodec } from '../maps/layout.gen.ts';
+import { flowCodec, FlowFlags, FlowState, tupleCodec } from '../maps/layout.gen.ts';
+import { storedFlows } from '../maps/stored-flows.ts';
 import type { Tables } from '../maps/table.ts';
 import {
   type Conversation,
@@ -20,13 +21,7 @@ export interface FlowRow extends Conversation {
   readonly idleSeconds: number;
 }
 
-/** A flow's bytes, from which a reader decodes no more than it needs. */
-export interface StoredFlow {
-  readonly key: Buffer;
-  readonly value: Buffer;
-}
-
-const { role, state, flags, seen, innerPort, wirePort, connection } = flowCodec.fields;
+const { state, flags, seen, innerPort, wirePort, connection } = flowCodec.fields;
 
 export function fieldOf<T>(
   bytes: Buffer,
@@ -35,23 +30,10 @@ export function fieldOf<T>(
   return codec.read(bytes, offset);
 }
 
-/** Each flow once, without the links that lead to it, a batch at a time. */
-export async function* storedFlows({ flows }: Tables): AsyncGenerator<StoredFlow[]> {
-  const { keySize, valueSize } = flows.map.info;
-  for await (const { keys, values } of flows.map.batches()) {
-    const owners = [];
-    for (let keyAt = 0, valueAt = 0; keyAt < keys.length; keyAt += keySize, valueAt += valueSize) {
-      if (values[valueAt + role[0]] !== Role.OWNER) continue;
-      owners.push({ key: keys.subarray(keyAt), value: values.subarray(valueAt) });
-    }
-    yield owners;
-  }
-}
-
 /** Takes constant memory. The readiness probe's flows are left out. */
 export async function* readFlows(tables: Tables, filter: TrafficFilter): AsyncGenerator<FlowRow> {
   const names = new Names(tables);
-  for await (const batch of storedFlows(tables)) {
+  for await (const batch of storedFlows(tables.flows.map)) {
     const now = process.hrtime.bigint();
     for (const { key, value } of batch) {
       const { id, backend, wireSource } = fieldOf(value, connection);

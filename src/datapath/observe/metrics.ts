@@ -5,7 +5,7 @@ import { nameOf } from '../maps/codec.ts';
 import { Outcome } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
 import { countSkipped } from './backends.ts';
-import { countOf } from './counters.ts';
+import { countFlows, countOf } from './counters.ts';
 import { Names } from './names.ts';
 import { registerServiceMetrics } from './service-metrics.ts';
 
@@ -21,7 +21,6 @@ export function registerDatapathMetrics(
 ): void {
   const { tables } = datapath;
   const registers = [registry];
-  const flows = (): number => Number(tables.flow_census.get(0)?.count ?? 0);
   registerOutcomes(tables, registry);
   if (config.perServiceMetrics) registerServiceMetrics(tables, registry);
 
@@ -30,7 +29,7 @@ export function registerDatapathMetrics(
     help: 'Flows in the flow table',
     registers,
     collect() {
-      this.set(flows());
+      this.set(countFlows(tables));
     },
   });
   new Gauge({
@@ -47,7 +46,7 @@ export function registerDatapathMetrics(
     labelNames: ['map'],
     registers,
     async collect() {
-      this.set({ map: 'flows' }, flows() / datapath.status().maxFlows);
+      this.set({ map: 'flows' }, countFlows(tables) / datapath.status().maxFlows);
       for (const map of BOUNDED_MAPS) {
         this.set({ map }, (await tables[map].map.count()) / tables[map].capacity);
       }

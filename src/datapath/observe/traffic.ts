@@ -1,8 +1,9 @@
 import { isProbe } from '../../model/probe-ports.ts';
 import { joinHostPort } from '../../net/address.ts';
 import { connectionCodec, flowCodec, FlowState, type MemberKey } from '../maps/layout.gen.ts';
+import { storedFlows } from '../maps/stored-flows.ts';
 import type { Tables } from '../maps/table.ts';
-import { fieldOf, storedFlows } from './flows.ts';
+import { fieldOf } from './flows.ts';
 
 /** How `uncounted` is split: see bpf/layout.h. */
 const BYTE_COUNT_BITS = 38n;
@@ -43,7 +44,7 @@ export async function readLiveUsage(tables: Tables): Promise<Usages> {
   // In this order, what is handed in meanwhile is missed for one reading and never counted twice.
   const usages = await readTotals(tables);
   const { id, backend, uncounted, counted } = connectionCodec.fields;
-  for await (const batch of storedFlows(tables)) {
+  for await (const batch of storedFlows(tables.flows.map)) {
     for (const { value } of batch) {
       const connection = value.subarray(flowCodec.fields.connection[0]);
       const port = fieldOf(connection, id);
