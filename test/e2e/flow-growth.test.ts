@@ -1,28 +1,18 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { everyWay, metric, withoutLoss } from '../lab/agent.ts';
+import { connectEveryWay, metric, webWithClients, withoutLoss } from '../lab/agent.ts';
 import { Lab, waitFor } from '../lab/index.ts';
 import { manifestOf, snapshotOf } from '../lab/pins.ts';
 
 const FLAGS = ['--min-flows=512', '--max-flows=1500', '--conntrack-udp-timeout-stream=1h'];
 const lab = await Lab.start({ source: 'manifests', flags: FLAGS });
-const [node, node2] = lab.nodes;
-const [pod, near, far, outsider] = await Promise.all([
-  lab.addPod('client', node),
-  lab.addPod('near', node),
-  lab.addPod('far', node2),
-  lab.addOutsider('outsider'),
-]);
-const web = await lab.expose('web', { backends: [near, far] });
+const { pod, node, outsider, web } = await webWithClients(lab);
 const held = [];
 
 /** Adds established connections that then stay idle, eight at a time. */
 async function holdUpTo(count: number) {
   while (held.length < count) {
-    const more = await Promise.all([
-      ...everyWay((...way) => web.clusterIP(...way)).map((target) => pod.connect(target)),
-      ...everyWay((...way) => web.nodePort(node, ...way)).map((target) => outsider.connect(target)),
-    ]);
+    const more = await connectEveryWay({ pod, node, outsider }, web);
     for (const each of more) assert.equal((await each.request()).verdict, 'answered');
     held.push(...more);
   }

@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { existsSync } from 'node:fs';
 import { test } from 'node:test';
 import { endpointSlice, Lab, service } from '../lab/index.ts';
-import { everyWay, withoutLoss } from '../lab/agent.ts';
+import { connectEveryWay, webWithClients, withoutLoss } from '../lab/agent.ts';
 import { installOtherBuilds, killedAt } from '../lab/builds/index.ts';
 import { manifestOf, pinPath, snapshotOf } from '../lab/pins.ts';
 
@@ -12,14 +12,7 @@ const [builds, lab] = await Promise.all([
   installOtherBuilds(),
   Lab.start({ source: 'manifests', flags: FLAGS }),
 ]);
-const [node, node2] = lab.nodes;
-const [pod, near, far, outsider] = await Promise.all([
-  lab.addPod('client', node),
-  lab.addPod('near', node),
-  lab.addPod('far', node2),
-  lab.addOutsider('outsider'),
-]);
-const web = await lab.expose('web', { backends: [near, far] });
+const { pod, node, outsider, web } = await webWithClients(lab);
 const { holdfast } = node;
 const ownBuild = holdfast.program;
 
@@ -31,10 +24,7 @@ async function switchTo(program, ...flags) {
 
 /** Besides the load, connections that say nothing meanwhile must keep their backend and source. */
 async function undisturbed(disturb) {
-  const idle = await Promise.all([
-    ...everyWay((...way) => web.clusterIP(...way)).map((target) => pod.connect(target)),
-    ...everyWay((...way) => web.nodePort(node, ...way)).map((target) => outsider.connect(target)),
-  ]);
+  const idle = await connectEveryWay({ pod, node, outsider }, web);
   // A second request makes a UDP flow a stream.
   await Promise.all(idle.map((connection) => connection.request()));
   await withoutLoss({ pod, node, outsider }, web, disturb);

@@ -3,7 +3,8 @@ import assert from 'node:assert/strict';
 import { PinnedDatapath } from '../../src/datapath/loader/pinned.ts';
 import type { Tables } from '../../src/datapath/maps/table.ts';
 import { FAMILIES } from './addresses.ts';
-import type { Host } from './host.ts';
+import type { Connection, Host } from './host.ts';
+import type { Lab } from './index.ts';
 import type { LabNode } from './node.ts';
 import type { LabService } from './service.ts';
 import { type Target, TRANSPORTS } from './traffic/types.ts';
@@ -37,6 +38,32 @@ export interface Clients {
   readonly pod: Host;
   readonly node: LabNode;
   readonly outsider: Host;
+}
+
+/** A Service with the backends `near` and `far`, and clients that reach it through the first node. */
+export async function webWithClients(lab: Lab): Promise<Clients & { web: LabService }> {
+  const [node, node2] = lab.nodes;
+  assert.ok(node && node2, 'the lab needs two nodes');
+  const [pod, near, far, outsider] = await Promise.all([
+    lab.addPod('client', node),
+    lab.addPod('near', node),
+    lab.addPod('far', node2),
+    lab.addOutsider('outsider'),
+  ]);
+  return { pod, node, outsider, web: await lab.expose('web', { backends: [near, far] }) };
+}
+
+/** Opens connections, TCP and UDP in both families, from the pod and from outside. */
+export function connectEveryWay(
+  { pod, node, outsider }: Clients,
+  service: LabService,
+): Promise<Connection[]> {
+  return Promise.all([
+    ...everyWay((...way) => service.clusterIP(...way)).map((target) => pod.connect(target)),
+    ...everyWay((...way) => service.nodePort(node, ...way)).map((target) =>
+      outsider.connect(target),
+    ),
+  ]);
 }
 
 /**
