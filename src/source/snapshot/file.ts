@@ -3,6 +3,7 @@
 import { createReadStream, createWriteStream } from 'node:fs';
 import { mkdir, open, rename, rm } from 'node:fs/promises';
 import { dirname } from 'node:path';
+import { Writable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
 import { constants, createGunzip, createGzip } from 'node:zlib';
 import { hasErrno, HoldfastError, messageOf } from '../../errors.ts';
@@ -53,17 +54,21 @@ export async function readSnapshot(path: string, origin: string): Promise<Snapsh
   let takenAt: number | undefined;
   try {
     const lines = new LineSplitter();
-    const gunzip = createGunzip().on('data', (chunk: Buffer) => {
-      try {
-        for (const line of lines.push(chunk)) {
-          if (takenAt === undefined) takenAt = checkHeader(JSON.parse(line) as Header, origin);
-          else add(content, JSON.parse(line) as Line);
+    // A pipeline that ended in gunzip would resolve before the end of the file had been checked.
+    const reader = new Writable({
+      write(chunk: Buffer, _encoding, done): void {
+        try {
+          for (const line of lines.push(chunk)) {
+            if (takenAt === undefined) takenAt = checkHeader(JSON.parse(line) as Header, origin);
+            else add(content, JSON.parse(line) as Line);
+          }
+          done();
+        } catch (error) {
+          done(error as Error);
         }
-      } catch (error) {
-        gunzip.destroy(error as Error);
-      }
+      },
     });
-    await pipeline(createReadStream(path), gunzip);
+    await pipeline(createReadStream(path), createGunzip(), reader);
     if (takenAt === undefined) throw new Error('it is empty');
     return { origin, takenAt, content };
   } catch (cause) {

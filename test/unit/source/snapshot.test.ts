@@ -149,6 +149,15 @@ test('no flipped bit changes what is read', async () => {
   );
 });
 
+test('a file that is cut short at any byte is refused', async () => {
+  const { path } = await stoppedAgent();
+  const bytes = readFileSync(path);
+  for (let length = 0; length < bytes.length; length++) {
+    writeFileSync(path, bytes.subarray(0, length));
+    await assert.rejects(readSnapshot(path, 'a'), { code: 'bad-input' }, `${length} bytes`);
+  }
+});
+
 test('a write that fails half-way leaves the old snapshot', async () => {
   const { path, stateDir } = await stoppedAgent();
   const snapshot = (await readSnapshot(path, 'a'))!;
