@@ -6,7 +6,7 @@ import { PinnedDatapath } from '../datapath/loader/pinned.ts';
 import { requireThisNetns } from '../datapath/loader/generation.ts';
 import { exists, PinFolder } from '../datapath/loader/pins.ts';
 import { requireBpffs, requirePrivileges } from '../datapath/loader/preflight.ts';
-import { removeDatapath, startDraining } from '../datapath/loader/remove.ts';
+import { forgetFlows, removeDatapath, startDraining } from '../datapath/loader/remove.ts';
 import { FlowState, Protocol, Role } from '../datapath/maps/layout.gen.ts';
 import type { Tables } from '../datapath/maps/table.ts';
 import { HoldfastError } from '../errors.ts';
@@ -51,6 +51,7 @@ export async function handBack(options: HandBackOptions): Promise<HandBackResult
   if (datapath && !options.force) await waitForKubeProxy(datapath.tables, options);
   const connectionsCut = datapath && (await drain(datapath.tables, options));
 
+  if (datapath) await forgetFlows(datapath.tables);
   await removeDatapath(folder);
   // Without nft, no take-over can have made such a table.
   await removeKeepNatTables(await listNftTables().catch(() => []));

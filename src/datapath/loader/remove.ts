@@ -17,6 +17,14 @@ export function startDraining({ settings }: Tables): void {
   if (current) settings.set(0, { ...current, flags: current.flags | SettingsFlags.DRAINING });
 }
 
+/**
+ * Call it between draining and removal. Hooks go one at a time, and those that are left would take
+ * the other proxy's packets for clashes with an idle flow, and change their ports.
+ */
+export async function forgetFlows({ flows: { map } }: Tables): Promise<void> {
+  for await (const { keys } of map.batches()) map.delete(keys);
+}
+
 /** Removes every link, filter, route and pin of Holdfast's, whatever their layout. */
 export async function removeDatapath(folder: PinFolder): Promise<void> {
   const manifest = readNote(join(folder.current, 'manifest')) as Manifest | undefined;
