@@ -3,6 +3,7 @@
 import { availableParallelism, cpus, release } from 'node:os';
 import { parseArgs } from 'node:util';
 import { NETWORKS, run } from '../test/lab/index.ts';
+import { commands } from './commands.ts';
 import { type Contender, CONTENDERS } from './contenders.ts';
 import { changes, scale } from './control/scale.ts';
 import { sync } from './control/sync.ts';
@@ -23,6 +24,7 @@ const MEASURES = {
   changes,
   flows,
   'dead-backend': deadBackend,
+  commands,
   // Last, and loaded only then: it gives the sandbox devices and routes of its own.
   programs: async (session) => (await import('./programs.ts')).programs(session),
 } satisfies Record<string, Measure>;

@@ -15,11 +15,7 @@ export const flows: Measure = async ({ record, rounds }) => {
   const filled = [];
   for (const count of COUNTS) {
     const rig = await Rig.addTo(lab, client);
-    await rig.addBackends(64);
-    await rig.node.useProxy('holdfast', flagsWithRoomFor(count));
-    const frames = await rig.frames(count);
-    await rig.forwardingCost(frames, 1);
-    await requireHeld(rig, count);
+    const frames = await fillFlows(rig, count);
     filled.push({ rig, frames, count, label: `${grouped(count)} flows` });
   }
 
@@ -41,6 +37,16 @@ export const flows: Measure = async ({ record, rounds }) => {
   }
   await lab.stop();
 };
+
+/** Starts Holdfast on the rig and has it hold `count` flows. Returns a frame of each. */
+export async function fillFlows(rig: Rig, count: number): Promise<Buffer> {
+  await rig.addBackends(64);
+  await rig.node.useProxy('holdfast', flagsWithRoomFor(count));
+  const frames = await rig.frames(count);
+  await rig.forwardingCost(frames, 1);
+  await requireHeld(rig, count);
+  return frames;
+}
 
 /** Nothing answers these flows, so they would neither make the table grow nor last. */
 function flagsWithRoomFor(count: number): string[] {
