@@ -1,4 +1,4 @@
-// The system calls that Node lacks. src/datapath/kernel/addon.ts declares and describes each one.
+// The system calls that Node lacks. src/datapath/bpf/addon.ts declares and describes each one.
 #include "support.h"
 
 static Napi::Object initialize(Napi::Env /*env*/, Napi::Object exports) {

@@ -24,7 +24,7 @@ enum constants {
   // With its key and the map's own header, a page stays within a 2 KiB allocation.
   SCHEDULE_PAGE_SIZE = 960,
   // How long a backend may leave a new flow unanswered before that counts against it.
-  ANSWER_PATIENCE_MS = 1000,
+  ANSWER_TIMEOUT_MS = 1000,
 };
 
 // IPv4 is stored IPv4-mapped, so that both families take one path.
@@ -361,7 +361,7 @@ struct hop {
   __u32 takes_xdp;
 };
 
-// A later layout may only add fields at the end: see flow/table.h.
+// A later layout may only add fields at the end: see nat/table.h.
 struct flow {
   // Of the key alone, since the rest changes in place.
   seal seal;
@@ -423,7 +423,7 @@ struct backend_state {
   instant last_trial;
   // By scope: zero, or how many of that set were skipped once it was, which holds while it is at
   // most half. It is skipped for `first_client`, and for all once `others_since` is
-  // ANSWER_PATIENCE_MS old.
+  // ANSWER_TIMEOUT_MS old.
   __u32 skip_ranks[2];
 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../report.h"
-#include "../service/select.h"
+#include "../select/select.h"
 
 // When each network namespace first used a socket.
 MAP(namespaces, LRU_HASH, __u64, struct moment, 1 << 12, 0);

@@ -3,19 +3,19 @@ import { isDeepStrictEqual } from 'node:util';
 import type { Registry } from 'prom-client';
 import type { AgentConfig } from '../config/agent-config.ts';
 import type { Datapath } from '../datapath/loader/datapath.ts';
-import type { Mirror } from '../datapath/plan/mirror.ts';
+import type { MapCache } from '../sync/map-cache.ts';
 import { Health } from '../health/health.ts';
 import { log } from '../log.ts';
 import type { Locality } from '../model/endpoints.ts';
 import type { ProxiedPort } from '../model/proxied-port.ts';
-import type { Source } from '../source/source.ts';
-import type { ClusterStore } from '../source/store.ts';
-import { DriftWatch } from './drift.ts';
-import { localityOf } from './locality.ts';
-import { registerTableMetrics } from './metrics.ts';
+import type { Source } from '../kube/source.ts';
+import type { ClusterStore } from '../kube/store.ts';
+import { DriftWatch } from '../sync/drift.ts';
+import { localityOf } from '../sync/locality.ts';
+import { registerTableMetrics } from '../sync/metrics.ts';
 import { Probe } from './probe/probe.ts';
-import { Reconciler } from './reconciler.ts';
-import type { ServiceTables } from './tables.ts';
+import { Reconciler } from '../sync/reconciler.ts';
+import type { ServiceTables } from '../sync/writers/tables.ts';
 
 export interface AgentParts {
   readonly config: AgentConfig;
@@ -24,7 +24,7 @@ export interface AgentParts {
   readonly source: Source;
   readonly datapath: Datapath;
   readonly tables: ServiceTables;
-  readonly mirror: Mirror;
+  readonly cache: MapCache;
   readonly builtIn: readonly ProxiedPort[];
 }
 

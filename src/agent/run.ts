@@ -8,12 +8,12 @@ import { Datapath } from '../datapath/loader/datapath.ts';
 import { registerDatapathMetrics } from '../datapath/observe/metrics.ts';
 import { log } from '../log.ts';
 import { startTakeOver } from '../migrate/take-over.ts';
-import { openSource } from '../source/open.ts';
-import { ClusterStore } from '../source/store.ts';
+import { openSource } from '../kube/open.ts';
+import { ClusterStore } from '../kube/store.ts';
 import { VERSION } from '../version.ts';
 import { Agent } from './agent.ts';
-import { adopt } from './audit.ts';
-import { KernelTables } from './kernel-tables.ts';
+import { adopt } from '../sync/audit.ts';
+import { BpfMaps } from '../sync/writers/bpf-maps.ts';
 import { listenForProbes } from './probe/listeners.ts';
 
 /** Runs until SIGTERM or SIGINT. Whenever and however it ends, nothing leaves the kernel. */
@@ -45,11 +45,11 @@ async function start(config: AgentConfig, signal: AbortSignal): Promise<Agent> {
   const source = await openSource(config, { store, log, registry });
   const datapath = await Datapath.open(config, registry);
   registerDatapathMetrics(datapath, registry, config);
-  const tables = new KernelTables(datapath);
-  const mirror = await adopt(tables);
-  const builtIn = await listenForProbes(mirror, signal);
+  const tables = new BpfMaps(datapath);
+  const cache = await adopt(tables);
+  const builtIn = await listenForProbes(cache, signal);
 
-  const agent = new Agent({ config, registry, store, source, datapath, tables, mirror, builtIn });
+  const agent = new Agent({ config, registry, store, source, datapath, tables, cache, builtIn });
   await serveApi(agent, config.apiSocket, signal);
   await agent.health.listen();
   await tuneKernel(config.kernelTuning);

@@ -21,7 +21,7 @@ import {
 } from '../model/proxied-port.ts';
 import type { Family } from '../net/address.ts';
 import { formatCidr } from '../net/cidr.ts';
-import type { ObjectKey, Service, ServicePort } from '../source/objects.ts';
+import type { ObjectKey, Service, ServicePort } from '../kube/objects.ts';
 import * as pb from './gen/holdfast/v1/status_pb.ts';
 import { addObservations } from './observations.ts';
 
@@ -33,7 +33,7 @@ const INCLUDED: Readonly<Record<Selection['rule'], string>> = {
 };
 
 export function describeService(agent: Agent, service: Service): pb.Service {
-  const around = agent.reconciler.ledger.surroundingsOf(service.key);
+  const around = agent.reconciler.ownership.surroundingsOf(service.key);
   return create(pb.ServiceSchema, {
     name: service.key,
     internalTrafficPolicy: service.internalPolicy,
@@ -50,7 +50,10 @@ export function describeService(agent: Agent, service: Service): pb.Service {
 /** Also reads from the kernel what has become of each endpoint. */
 export function observeService(agent: Agent, service: Service): pb.Service {
   const described = describeService(agent, service);
-  const balancing = balancingOf(service, agent.reconciler.ledger.surroundingsOf(service.key).here);
+  const balancing = balancingOf(
+    service,
+    agent.reconciler.ownership.surroundingsOf(service.key).here,
+  );
   for (const port of described.ports) addObservations(port, balancing, agent.parts.datapath.tables);
   return described;
 }

@@ -58,7 +58,7 @@ function questionOf(agent: Agent, request: pb.ExplainRequest): Question {
 }
 
 function claimOn(agent: Agent, destination: Destination): Claim | undefined {
-  return agent.reconciler.ledger.claims.on(formatDestination(destination))[0];
+  return agent.reconciler.ownership.claims.on(formatDestination(destination))[0];
 }
 
 function withMatch(
@@ -68,7 +68,7 @@ function withMatch(
   { service, port: servicePort, kind }: Claim,
 ): pb.ExplainResponse {
   const family = familyOf(frontend.address);
-  const around = agent.reconciler.ledger.surroundingsOf(service.key);
+  const around = agent.reconciler.ownership.surroundingsOf(service.key);
   const port = proxiedPort(service, servicePort, family, around);
   const scope = scopeFor(port, kind, client.origin);
   const verdict = verdictFor(port, kind, client);
@@ -109,7 +109,7 @@ function withMatch(
   });
   const differences = [
     ...answer.differences,
-    ...differencesIn(port, agent.parts.tables, agent.parts.mirror),
+    ...differencesIn(port, agent.parts.tables, agent.parts.cache),
   ];
   return { ...answer, verdict: verdict.answer, reason: verdict.because, match, differences };
 }

@@ -3,7 +3,7 @@ import { Code, ConnectError } from '@connectrpc/connect';
 import type { Agent } from '../agent/agent.ts';
 import { addressesOf } from '../model/frontends.ts';
 import type { Address } from '../net/address.ts';
-import type { ObjectKey, Service } from '../source/objects.ts';
+import type { ObjectKey, Service } from '../kube/objects.ts';
 import { addressArgument, isInNamespace } from './arguments.ts';
 import { describeService, observeService } from './describe.ts';
 import * as pb from './gen/holdfast/v1/status_pb.ts';

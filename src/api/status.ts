@@ -1,7 +1,7 @@
 import { create } from '@bufbuild/protobuf';
 import type { Agent } from '../agent/agent.ts';
 import { countFlows } from '../datapath/observe/counters.ts';
-import { TABLES } from '../datapath/plan/entries.ts';
+import { TABLES } from '../sync/plan/entries.ts';
 import { VERSION } from '../version.ts';
 import { type GetStatusResponse, GetStatusResponseSchema } from './gen/holdfast/v1/status_pb.ts';
 
@@ -11,7 +11,7 @@ export function statusOf({ parts, health, reconciler, drift }: Agent): GetStatus
   const { ageMs, ...sourceStatus } = source.status();
   const { hooks, warnings, ...datapathStatus } = datapath.status();
   const capacity = tables.capacity();
-  const used = reconciler.ledger.usedByServices();
+  const used = reconciler.ownership.usedByServices();
   const working = reconciler.isSyncing ? 'syncing' : 'synced';
 
   return create(GetStatusResponseSchema, {

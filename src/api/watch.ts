@@ -2,7 +2,7 @@ import type { MessageInitShape } from '@bufbuild/protobuf';
 import { Code, ConnectError } from '@connectrpc/connect';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { Agent } from '../agent/agent.ts';
-import type { ObjectKey } from '../source/objects.ts';
+import type { ObjectKey } from '../kube/objects.ts';
 import { isInNamespace } from './arguments.ts';
 import { describeService } from './describe.ts';
 import type {

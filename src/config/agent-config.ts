@@ -1,6 +1,6 @@
 import type { Address } from '../net/address.ts';
 import type { Cidr } from '../net/cidr.ts';
-import type { Algorithm } from '../source/objects.ts';
+import type { Algorithm } from '../kube/objects.ts';
 
 export interface ListenAddress {
   readonly address: Address;

@@ -1,4 +1,4 @@
-import { ALGORITHMS } from '../source/objects.ts';
+import { ALGORITHMS } from '../kube/objects.ts';
 import { MOST_FLOWS } from './agent-config.ts';
 import type { Flag, Flags } from './flags.ts';
 import { SETTINGS } from './kube-proxy-settings.ts';

@@ -1,4 +1,4 @@
-import type { Algorithm } from '../source/objects.ts';
+import type { Algorithm } from '../kube/objects.ts';
 import type { AgentOptions } from './resolve.ts';
 
 /** Weights apply under every algorithm, so IPVS's weighted schedulers need none of their own. */

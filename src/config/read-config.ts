@@ -1,7 +1,7 @@
 import { createReadStream } from 'node:fs';
 import { buffer } from 'node:stream/consumers';
 import { HoldfastError, messageOf } from '../errors.ts';
-import { decodeText } from '../source/manifests/documents.ts';
+import { decodeText } from '../kube/manifests/documents.ts';
 import { type ConfigFile, parseConfigFile } from './config-file.ts';
 
 /** The most that a ConfigMap can hold. A real file has about 2 KiB. */

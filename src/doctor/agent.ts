@@ -1,7 +1,7 @@
 import { existsSync } from 'node:fs';
 import { withAgent } from '../api/client.ts';
 import type { AgentConfig } from '../config/agent-config.ts';
-import { PinFolder } from '../datapath/loader/pins.ts';
+import { PinFolder } from '../datapath/bpf/pins.ts';
 import { HoldfastError } from '../errors.ts';
 import { failure, type Finding, ok, warning } from './finding.ts';
 

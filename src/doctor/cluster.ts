@@ -7,10 +7,10 @@ import { Registry } from 'prom-client';
 import type { AgentConfig } from '../config/agent-config.ts';
 import { counted } from '../counted.ts';
 import { messageOf } from '../errors.ts';
-import type { Service } from '../source/objects.ts';
-import { openSource } from '../source/open.ts';
-import type { Source } from '../source/source.ts';
-import { ClusterStore } from '../source/store.ts';
+import type { Service } from '../kube/objects.ts';
+import { openSource } from '../kube/open.ts';
+import type { Source } from '../kube/source.ts';
+import { ClusterStore } from '../kube/store.ts';
 import { failure, type Finding, ok, skipped, warning } from './finding.ts';
 
 const POLL_MS = 50;

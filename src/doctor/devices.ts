@@ -1,7 +1,7 @@
-import { Network } from '../datapath/devices/network.ts';
-import { addon } from '../datapath/kernel/addon.ts';
-import { BPF_TCX, openAttachments } from '../datapath/loader/attachment.ts';
-import { PinFolder } from '../datapath/loader/pins.ts';
+import { Network } from '../datapath/attach/network.ts';
+import { addon } from '../datapath/bpf/addon.ts';
+import { BPF_TCX, openAttachments } from '../datapath/attach/attachment.ts';
+import { PinFolder } from '../datapath/bpf/pins.ts';
 import { kernelIsAtLeast } from '../datapath/loader/preflight.ts';
 import { DIRECTIONS, otherFilters } from '../datapath/netlink/clsact.ts';
 import { listAddresses, listInterfaces } from '../datapath/netlink/interfaces.ts';

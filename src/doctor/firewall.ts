@@ -3,7 +3,7 @@ import { findLeftovers } from '../migrate/leftovers.ts';
 import type { Netfilter } from '../migrate/netfilter.ts';
 import { findKubeProxy } from '../migrate/presence.ts';
 import type { AgentConfig } from '../config/agent-config.ts';
-import type { Service } from '../source/objects.ts';
+import type { Service } from '../kube/objects.ts';
 import { type Finding, ok, skipped, warning } from './finding.ts';
 
 export async function checkKubeProxy(

@@ -3,8 +3,8 @@ import { existsSync } from 'node:fs';
 import { release } from 'node:os';
 import { join } from 'node:path';
 import { counted } from '../counted.ts';
-import { builtFile } from '../datapath/kernel/addon.ts';
-import { BpfObject, closeObject } from '../datapath/kernel/object.ts';
+import { builtFile } from '../datapath/bpf/addon.ts';
+import { BpfObject, closeObject } from '../datapath/bpf/object.ts';
 import { loadGeneration } from '../datapath/loader/load.ts';
 import {
   findCgroup,
@@ -13,7 +13,7 @@ import {
   requireKernel,
   requirePrivileges,
 } from '../datapath/loader/preflight.ts';
-import { planSuccession } from '../datapath/loader/succession.ts';
+import { planUpgrade } from '../datapath/loader/upgrade-plan.ts';
 import { failure, type Finding, ok, warning } from './finding.ts';
 
 /** The trial does not need the memory of a real table. */
@@ -64,7 +64,7 @@ export function checkCgroup(configured: string | undefined): Finding[] {
 /** Nothing is pinned or attached. */
 export async function checkPrograms(): Promise<Finding[]> {
   const object = new BpfObject(builtFile('holdfast.bpf.o'));
-  const fresh = planSuccession(object.description.maps, {}, TRIAL_FLOWS, {});
+  const fresh = planUpgrade(object.description.maps, {}, TRIAL_FLOWS, {});
   const loaded = await loadGeneration(object, TRIAL_FLOWS, undefined, fresh);
   closeObject(loaded);
   return [ok(`the kernel accepts all ${counted(loaded.programs.size, 'program')}`)];

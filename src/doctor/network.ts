@@ -2,7 +2,7 @@ import { readFile } from 'node:fs/promises';
 import { foreignRules, unquoted } from '../migrate/iptables-rules.ts';
 import type { Netfilter } from '../migrate/netfilter.ts';
 import { FAMILIES, type Family, familyOf } from '../net/address.ts';
-import type { Service } from '../source/objects.ts';
+import type { Service } from '../kube/objects.ts';
 import { failure, type Finding, ok, warning } from './finding.ts';
 
 const FORWARDING: Readonly<Record<Family, string>> = {

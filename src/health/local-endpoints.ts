@@ -1,7 +1,7 @@
 // What the traffic policy Local means for this node, as balancers and dashboards see it.
 import { FAMILIES, type Family, familyOf } from '../net/address.ts';
-import type { Endpoint, ObjectKey, Service, ServicePort } from '../source/objects.ts';
-import type { ClusterStore } from '../source/store.ts';
+import type { Endpoint, ObjectKey, Service, ServicePort } from '../kube/objects.ts';
+import type { ClusterStore } from '../kube/store.ts';
 
 export interface DroppingPort {
   readonly policy: 'internal' | 'external';

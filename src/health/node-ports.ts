@@ -3,9 +3,9 @@ import type { AgentConfig, ListenAddress } from '../config/agent-config.ts';
 import { log } from '../log.ts';
 import { type Address, type Family, familyOf, joinHostPort, parseAddress } from '../net/address.ts';
 import { cidrContains } from '../net/cidr.ts';
-import type { ObjectKey } from '../source/objects.ts';
-import type { Source } from '../source/source.ts';
-import type { ClusterStore } from '../source/store.ts';
+import type { ObjectKey } from '../kube/objects.ts';
+import type { Source } from '../kube/source.ts';
+import type { ClusterStore } from '../kube/store.ts';
 import { jsonReply, Listener, type Reply } from './listener.ts';
 import { countLocalEndpoints, familiesOf } from './local-endpoints.ts';
 

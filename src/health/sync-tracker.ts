@@ -7,8 +7,8 @@ import {
   type Registry,
 } from 'prom-client';
 import { FAMILIES, type Family } from '../net/address.ts';
-import type { EndpointSlice, ObjectKey } from '../source/objects.ts';
-import type { ClusterStore } from '../source/store.ts';
+import type { EndpointSlice, ObjectKey } from '../kube/objects.ts';
+import type { ClusterStore } from '../kube/store.ts';
 
 const PREFIX = 'kubeproxy_sync_proxy_rules';
 const SYNC_BUCKETS = exponentialBuckets(0.001, 2, 15);

@@ -1,6 +1,6 @@
 // What the three health paths answer. Pure: everything it knows is in `Observation`.
 import { FAMILIES } from '../net/address.ts';
-import type { SourceStatus } from '../source/source.ts';
+import type { SourceStatus } from '../kube/source.ts';
 import { jsonReply, type Reply } from './listener.ts';
 
 export interface Observation {

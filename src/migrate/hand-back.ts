@@ -4,7 +4,7 @@ import { formatDuration } from '../config/duration.ts';
 import { counted } from '../counted.ts';
 import { PinnedDatapath } from '../datapath/loader/pinned.ts';
 import { requireThisNetns } from '../datapath/loader/generation.ts';
-import { exists, PinFolder } from '../datapath/loader/pins.ts';
+import { exists, PinFolder } from '../datapath/bpf/pins.ts';
 import { requireBpffs, requirePrivileges } from '../datapath/loader/preflight.ts';
 import { forgetFlows, removeDatapath, startDraining } from '../datapath/loader/remove.ts';
 import { FlowState, Protocol, Role } from '../datapath/maps/layout.gen.ts';

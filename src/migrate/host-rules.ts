@@ -2,7 +2,7 @@
 // finds the rules that count on seeing it otherwise.
 import { addressBytes, familyOf, joinHostPort, parseAddress } from '../net/address.ts';
 import { parseCidr, wideLengthOf } from '../net/cidr.ts';
-import type { Service } from '../source/objects.ts';
+import type { Service } from '../kube/objects.ts';
 import { foreignRules, type RuleSet, unquoted } from './iptables-rules.ts';
 import type { Netfilter } from './netfilter.ts';
 import { isKubeProxyTable, KEEP_NAT_TABLE, NFT_FAMILIES, type NftTable } from './nftables.ts';

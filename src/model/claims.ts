@@ -1,4 +1,4 @@
-import type { ObjectKey, Service, ServicePort } from '../source/objects.ts';
+import type { ObjectKey, Service, ServicePort } from '../kube/objects.ts';
 import { familiesOf, formatDestination, type FrontendKind, frontendsOf } from './frontends.ts';
 
 export interface Claim {

@@ -1,6 +1,6 @@
 // Which endpoints take new connections. Programming and `explain` both ask `exclusionOf`.
 import type { Address, Family } from '../net/address.ts';
-import type { Algorithm, Endpoint, EndpointSlice, ServicePort } from '../source/objects.ts';
+import type { Algorithm, Endpoint, EndpointSlice, ServicePort } from '../kube/objects.ts';
 
 /** What the model needs to know of this node. */
 export interface Locality {

@@ -5,7 +5,7 @@ import {
   joinHostPort,
   type Protocol,
 } from '../net/address.ts';
-import type { Service, ServicePort } from '../source/objects.ts';
+import type { Service, ServicePort } from '../kube/objects.ts';
 
 export type FrontendKind = 'ClusterIP' | 'NodePort' | 'LoadBalancer' | 'ExternalIP';
 

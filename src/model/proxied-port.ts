@@ -1,13 +1,7 @@
 import { createHash } from 'node:crypto';
 import { type Address, type Family, familyOf, type Protocol } from '../net/address.ts';
 import { type Cidr, cidrContains, cidrFromWide, formatCidr } from '../net/cidr.ts';
-import type {
-  Algorithm,
-  EndpointSlice,
-  ObjectKey,
-  Service,
-  ServicePort,
-} from '../source/objects.ts';
+import type { Algorithm, EndpointSlice, ObjectKey, Service, ServicePort } from '../kube/objects.ts';
 import type { Claims } from './claims.ts';
 import {
   type Candidate,

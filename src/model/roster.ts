@@ -1,6 +1,6 @@
 // Lets a change to one slice of a large Service cost what that slice costs.
 import type { Address, Family } from '../net/address.ts';
-import type { EndpointSlice, Service, ServicePort } from '../source/objects.ts';
+import type { EndpointSlice, Service, ServicePort } from '../kube/objects.ts';
 import { candidatesOf, type Locality, SCOPES, select, type Tally, tallyOf } from './endpoints.ts';
 import { familiesOf } from './frontends.ts';
 import {

@@ -1,5 +1,5 @@
 import { createHash } from 'node:crypto';
-import type { Algorithm, ObjectKey } from '../source/objects.ts';
+import type { Algorithm, ObjectKey } from '../kube/objects.ts';
 import type { Backend } from './proxied-port.ts';
 import { MAGLEV_LENGTH, maglevTable, smoothOrder, sum, turnsFor } from './schedule-tables.ts';
 

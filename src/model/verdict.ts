@@ -1,4 +1,4 @@
-// What the datapath does with a new connection, with reasons. It follows bpf/service/select.h.
+// What the datapath does with a new connection, with reasons. It follows bpf/select/select.h.
 import type { Address } from '../net/address.ts';
 import { cidrContains } from '../net/cidr.ts';
 import type { Scope } from './endpoints.ts';

@@ -3,8 +3,8 @@ import assert from 'node:assert/strict';
 import { readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
-import { readSnapshot } from '../../src/source/snapshot/file.ts';
-import { SNAPSHOT_FILE } from '../../src/source/snapshot/keeper.ts';
+import { readSnapshot } from '../../src/kube/snapshot/file.ts';
+import { SNAPSHOT_FILE } from '../../src/kube/snapshot/keeper.ts';
 import {
   addAddresses,
   addRoutes,

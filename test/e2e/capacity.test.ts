@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { readdirSync } from 'node:fs';
 import { test } from 'node:test';
-import { TABLES } from '../../src/datapath/plan/entries.ts';
+import { TABLES } from '../../src/sync/plan/entries.ts';
 import { metric, withoutLoss, withPins } from '../lab/agent.ts';
 import { endpointSlice, eventually, Lab, service, udp, waitFor } from '../lab/index.ts';
 

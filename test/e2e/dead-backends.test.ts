@@ -2,10 +2,10 @@ import assert from 'node:assert/strict';
 import { before, describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { EventsV1Event } from '@kubernetes/client-node';
-import { ANSWER_PATIENCE_MS, Outcome, Scope } from '../../src/datapath/maps/layout.gen.ts';
+import { ANSWER_TIMEOUT_MS, Outcome, Scope } from '../../src/datapath/maps/layout.gen.ts';
 import { skippedFor } from '../../src/datapath/observe/backends.ts';
 import { countOf } from '../../src/datapath/observe/counters.ts';
-import { ALGORITHMS } from '../../src/source/objects.ts';
+import { ALGORITHMS } from '../../src/kube/objects.ts';
 import { FAMILIES } from '../lab/addresses.ts';
 import { metric, withPins } from '../lab/agent.ts';
 import { answersTo, freshSockets, idOf, statesOf } from '../lab/balancing.ts';
@@ -68,7 +68,7 @@ function knockUntil(clients: Host[], target: Target, check: () => Promise<void>)
 /** Long enough that any backend that was going to be skipped for everyone has been. */
 async function knockForAWhile(clients: Host[], target: Target) {
   await knock(clients, target);
-  const end = performance.now() + 2.5 * ANSWER_PATIENCE_MS;
+  const end = performance.now() + 2.5 * ANSWER_TIMEOUT_MS;
   while (performance.now() < end) {
     await Promise.all([knock(clients, target), sleep(100)]);
   }

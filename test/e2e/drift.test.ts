@@ -4,7 +4,7 @@ import { test } from 'node:test';
 import { packKeys } from '../../src/datapath/maps/entries.ts';
 import { Protocol } from '../../src/datapath/maps/layout.gen.ts';
 import type { Table } from '../../src/datapath/maps/table.ts';
-import { TABLES } from '../../src/datapath/plan/entries.ts';
+import { TABLES } from '../../src/sync/plan/entries.ts';
 import { everyWay, metric, withPins } from '../lab/agent.ts';
 import { attempt, eventually, Lab, PROJECT_ROOT, SERVICE_PORT, waitFor } from '../lab/index.ts';
 

@@ -1,7 +1,7 @@
 // Weighs backends, counts where flows go, and reads what the datapath has learnt of each backend.
 import assert from 'node:assert/strict';
 import { type PortId, portIdOf } from '../../src/model/proxied-port.ts';
-import type { Algorithm } from '../../src/source/objects.ts';
+import type { Algorithm } from '../../src/kube/objects.ts';
 import { FAMILIES } from './addresses.ts';
 import { withPins } from './agent.ts';
 import { type Host, SERVER_PORT } from './host.ts';

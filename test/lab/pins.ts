@@ -1,8 +1,8 @@
 // What a node has pinned, as the kernel tells it and not as Holdfast's commands do.
 import { readdirSync, readlinkSync } from 'node:fs';
 import { join } from 'node:path';
-import { addon } from '../../src/datapath/kernel/addon.ts';
-import { Handle } from '../../src/datapath/kernel/handle.ts';
+import { addon } from '../../src/datapath/bpf/addon.ts';
+import { Handle } from '../../src/datapath/bpf/handle.ts';
 import type { Manifest } from '../../src/datapath/loader/generation.ts';
 import type { LabNode } from './node.ts';
 

@@ -2,12 +2,12 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { MessageChannel, receiveMessageOnPort, Worker } from 'node:worker_threads';
 import fc from 'fast-check';
-import { KernelTables } from '../../src/agent/kernel-tables.ts';
-import { builtFile } from '../../src/datapath/kernel/addon.ts';
-import { Mirror } from '../../src/datapath/plan/mirror.ts';
-import { planWrites } from '../../src/datapath/plan/plan.ts';
+import { BpfMaps } from '../../src/sync/writers/bpf-maps.ts';
+import { builtFile } from '../../src/datapath/bpf/addon.ts';
+import { MapCache } from '../../src/sync/map-cache.ts';
+import { planWrites } from '../../src/sync/plan/plan.ts';
 import type { ProxiedPort } from '../../src/model/proxied-port.ts';
-import { endpoint, portsOf, service, slice } from '../unit/core/fixtures.ts';
+import { endpoint, portsOf, service, slice } from '../unit/sync/fixtures.ts';
 import { frameOf, HOSTS, POD_VETH, Rig } from './rig.ts';
 import { TCP } from './wire.ts';
 
@@ -40,21 +40,21 @@ function statesOf(nth: number) {
 
 test('a packet that races an update goes to an old or a new backend of its own Service', async (t) => {
   const rig = await Rig.load();
-  const tables = new KernelTables({
+  const tables = new BpfMaps({
     tables: rig.tables,
     reserve: () => assert.fail('the tables are large enough'),
   });
   const [first, second] = [statesOf(0), statesOf(1)];
   const states = first.map((port, n) => [port, second[n]]);
-  const mirror = new Mirror();
+  const cache = new MapCache();
   const enter = (state: number) => {
     const changes = new Map<bigint, ProxiedPort | undefined>(
-      [...mirror.ids()].map((id) => [id, undefined]),
+      [...cache.ids()].map((id) => [id, undefined]),
     );
     for (const port of states[state % STATES]) changes.set(port.id, port);
-    for (const batch of planWrites(mirror, changes)) {
+    for (const batch of planWrites(cache, changes)) {
       tables.write(batch);
-      for (const entry of batch.entries) mirror.set(entry);
+      for (const entry of batch.entries) cache.set(entry);
     }
   };
   enter(0);

@@ -2,10 +2,10 @@
 // them routes to look up.
 import assert from 'node:assert/strict';
 
-import { builtFile } from '../../src/datapath/kernel/addon.ts';
-import { BpfObject, type LoadedObject } from '../../src/datapath/kernel/object.ts';
+import { builtFile } from '../../src/datapath/bpf/addon.ts';
+import { BpfObject, type LoadedObject } from '../../src/datapath/bpf/object.ts';
 import { loadGeneration } from '../../src/datapath/loader/load.ts';
-import { planSuccession } from '../../src/datapath/loader/succession.ts';
+import { planUpgrade } from '../../src/datapath/loader/upgrade-plan.ts';
 import { type Codec, encode } from '../../src/datapath/maps/codec.ts';
 import * as layout from '../../src/datapath/maps/layout.gen.ts';
 import { type Tables, tablesOf } from '../../src/datapath/maps/table.ts';
@@ -137,7 +137,7 @@ export class Rig {
     const shapes = Object.fromEntries(
       [...this.#loaded.maps].map(([name, map]) => [name, map.info]),
     );
-    const plan = planSuccession(object.description.maps, shapes, maxFlows, {});
+    const plan = planUpgrade(object.description.maps, shapes, maxFlows, {});
     return new Rig(await loadGeneration(object, maxFlows, this.#loaded, plan));
   }
 

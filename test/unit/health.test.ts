@@ -9,7 +9,7 @@ import { Registry } from 'prom-client';
 import { mergeOptions, toAgentConfig } from '../../src/config/resolve.ts';
 import { Health } from '../../src/health/health.ts';
 import { log } from '../../src/log.ts';
-import { ClusterStore } from '../../src/source/store.ts';
+import { ClusterStore } from '../../src/kube/store.ts';
 
 log.level = 'silent';
 const [HEALTH, METRICS, NODE_PORT] = [21256, 21249, 21999];

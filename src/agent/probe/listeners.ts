@@ -2,8 +2,8 @@
 import { createSocket } from 'node:dgram';
 import { once } from 'node:events';
 import { type AddressInfo, createServer } from 'node:net';
-import { isWhole } from '../../datapath/plan/entries.ts';
-import type { Mirror } from '../../datapath/plan/mirror.ts';
+import { isWhole } from '../../sync/plan/entries.ts';
+import type { MapCache } from '../../sync/map-cache.ts';
 import { LOOPBACK, probeIdOf, probePort, type ProbeProtocol } from '../../model/probe-ports.ts';
 import type { ProxiedPort } from '../../model/proxied-port.ts';
 import { type Address, FAMILIES, type Family, familyOf } from '../../net/address.ts';
@@ -12,12 +12,15 @@ const ANY_PORT = 0;
 const ignore = (): void => undefined;
 
 /** Listens until `signal` aborts, and returns the ports that lead to the listeners. */
-export async function listenForProbes(mirror: Mirror, signal: AbortSignal): Promise<ProxiedPort[]> {
+export async function listenForProbes(
+  cache: MapCache,
+  signal: AbortSignal,
+): Promise<ProxiedPort[]> {
   const open = async (protocol: ProbeProtocol, family: Family): Promise<ProxiedPort> => {
     const listen = (port: number): Promise<number> =>
       (protocol === 'TCP' ? listenTcp : listenUdp)(LOOPBACK[family], port, signal);
     // Taking the previous agent's port again leaves nothing to write on a restart.
-    const held = mirror.port(probeIdOf(protocol, family))?.Cluster[0];
+    const held = cache.port(probeIdOf(protocol, family))?.Cluster[0];
     const port = await listen(isWhole(held) ? held.port : ANY_PORT).catch(() => listen(ANY_PORT));
     return probePort(protocol, family, port);
   };

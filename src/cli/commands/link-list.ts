@@ -1,4 +1,4 @@
-import { openAttachments } from '../../datapath/loader/attachment.ts';
+import { openAttachments } from '../../datapath/attach/attachment.ts';
 import { requireThisNetns } from '../../datapath/loader/generation.ts';
 import { PinnedDatapath } from '../../datapath/loader/pinned.ts';
 import { listInterfaces } from '../../datapath/netlink/interfaces.ts';

@@ -3,24 +3,24 @@ import { isDeepStrictEqual } from 'node:util';
 import type { Registry } from 'prom-client';
 import type { AgentConfig } from '../../config/agent-config.ts';
 import { log } from '../../log.ts';
-import { Findings } from '../devices/findings.ts';
-import { Follower } from '../devices/follower.ts';
-import type { Hook, HookOptions } from '../devices/hooks.ts';
-import type { NodeFacts } from '../devices/node-entries.ts';
-import { addon, builtFile, type Stop } from '../kernel/addon.ts';
-import type { BpfMap } from '../kernel/map.ts';
-import { BpfObject } from '../kernel/object.ts';
+import { Findings } from '../attach/findings.ts';
+import { Follower } from '../attach/follower.ts';
+import type { Hook, HookOptions } from '../attach/hooks.ts';
+import type { NodeFacts } from '../attach/node-entries.ts';
+import { addon, builtFile, type Stop } from '../bpf/addon.ts';
+import type { BpfMap } from '../bpf/map.ts';
+import { BpfObject } from '../bpf/object.ts';
 import { type Tables, tablesOf } from '../maps/table.ts';
 import { watchInterfaces } from '../netlink/interfaces.ts';
-import { Attachments } from './attachments.ts';
+import { Attachments } from '../attach/attachments.ts';
 import { type FlowBounds, flowBoundsOf, isCrowded, within } from './flow-growth.ts';
 import { isPinned, pinGeneration } from './generation.ts';
 import { Installation } from './installation.ts';
-import { exists, PinFolder, readNote, writeNote } from './pins.ts';
+import { exists, PinFolder, readNote, writeNote } from '../bpf/pins.ts';
 import * as preflight from './preflight.ts';
 import { Reporter } from './reporter.ts';
-import { SERVICE_TABLES, type TableSizes } from './succession.ts';
-import { Turns } from './turns.ts';
+import { SERVICE_TABLES, type TableSizes } from './upgrade-plan.ts';
+import { SerialQueue } from './serial-queue.ts';
 
 const HEARTBEAT_MS = 200;
 const MAX_VERIFY_PERIOD_MS = 5000;
@@ -47,7 +47,7 @@ export class Datapath {
   readonly #reporter: Reporter;
   readonly #verifyPeriodMs: number;
   readonly #flowBounds: FlowBounds;
-  readonly #turns = new Turns();
+  readonly #queue = new SerialQueue();
   readonly #stops: Stop[] = [];
   #stopHeartbeat: Stop | undefined;
   #facts: NodeFacts;
@@ -119,7 +119,7 @@ export class Datapath {
       // Growing means loading the programs again, so leave room.
       sizes[name] = 2 ** Math.ceil(Math.log2(entries * 1.5));
     }
-    if (Object.keys(sizes).length > 0) await this.#turns.take(() => this.#installation.grow(sizes));
+    if (Object.keys(sizes).length > 0) await this.#queue.run(() => this.#installation.grow(sizes));
   }
 
   async setNode({ primaryIPs, podCIDRs }: NodeFacts): Promise<void> {
@@ -130,7 +130,7 @@ export class Datapath {
 
   /** Call this once the Service tables are filled. From then on, devices are followed. */
   attach(): Promise<void> {
-    return this.#turns.take(async () => {
+    return this.#queue.run(async () => {
       if (this.#attached) return;
       const timers = [
         setInterval(() => void this.verify(), this.#verifyPeriodMs),
@@ -145,7 +145,7 @@ export class Datapath {
 
   /** Checks and repairs all but the Service tables. It also runs by itself, every few seconds. */
   verify(): Promise<void> {
-    return this.#turns.share('verify', async () => {
+    return this.#queue.coalesce('verify', async () => {
       if (!this.#attached) return;
       await this.#pass(async (findings) => {
         const { current } = this.#installation;
@@ -176,7 +176,7 @@ export class Datapath {
   }
 
   close(): Promise<void> {
-    return this.#turns.take(() => {
+    return this.#queue.run(() => {
       this.#attached = false;
       for (const stop of this.#stops.splice(0)) stop();
       this.#stopHeartbeat?.();
@@ -187,13 +187,13 @@ export class Datapath {
   }
 
   #follow(): Promise<void> {
-    return this.#turns.share('follow', async () => {
+    return this.#queue.coalesce('follow', async () => {
       if (this.#attached) await this.#pass((findings) => this.#converge(findings, false));
     });
   }
 
   #growFlowTable(): Promise<void> {
-    return this.#turns.share('flows', async () => {
+    return this.#queue.coalesce('flows', async () => {
       const size = this.#installation.current.manifest.maxFlows;
       const maxFlows = within(this.#flowBounds, 2 * size);
       if (!this.#attached || maxFlows === size || performance.now() < this.#mayGrowFlowsAt) return;

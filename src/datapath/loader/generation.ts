@@ -2,12 +2,12 @@ import { mkdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
 import { HoldfastError } from '../../errors.ts';
-import { addon } from '../kernel/addon.ts';
-import type { Handle } from '../kernel/handle.ts';
-import { BpfMap } from '../kernel/map.ts';
-import type { LoadedObject } from '../kernel/object.ts';
-import { Program } from '../kernel/program.ts';
-import { exists, namesIn, type PinFolder, readNote, writeNote } from './pins.ts';
+import { addon } from '../bpf/addon.ts';
+import type { Handle } from '../bpf/handle.ts';
+import { BpfMap } from '../bpf/map.ts';
+import type { LoadedObject } from '../bpf/object.ts';
+import { Program } from '../bpf/program.ts';
+import { exists, namesIn, type PinFolder, readNote, writeNote } from '../bpf/pins.ts';
 
 export interface Manifest {
   /** The version of everything stored, this manifest included. */

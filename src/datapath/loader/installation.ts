@@ -1,7 +1,7 @@
 import { rmSync } from 'node:fs';
 import { log } from '../../log.ts';
-import { type BpfObject, closeObject } from '../kernel/object.ts';
-import { adoptFlows, startExpiry } from './chores.ts';
+import { type BpfObject, closeObject } from '../bpf/object.ts';
+import { adoptFlows, startExpiry } from './maintenance.ts';
 import { type FlowBounds, within } from './flow-growth.ts';
 import {
   type Generation,
@@ -12,8 +12,8 @@ import {
   requireThisNetns,
 } from './generation.ts';
 import { hasConntrackModule, layoutOf, loadGeneration } from './load.ts';
-import type { PinFolder } from './pins.ts';
-import { planSuccession, SERVICE_TABLES, type TableSizes } from './succession.ts';
+import type { PinFolder } from '../bpf/pins.ts';
+import { planUpgrade, SERVICE_TABLES, type TableSizes } from './upgrade-plan.ts';
 
 /** Moving a million flows takes seconds, which a new pod should not have to wait. */
 const FOLLOW_DEVICES_MS = 200;
@@ -102,7 +102,7 @@ export class Installation {
     const shapes = Object.fromEntries(
       [...(old?.maps ?? [])].map(([name, map]) => [name, map.info]),
     );
-    const plan = planSuccession(this.#object.description.maps, shapes, this.#maxFlows, sizes);
+    const plan = planUpgrade(this.#object.description.maps, shapes, this.#maxFlows, sizes);
     const next = await loadGeneration(this.#object, this.#maxFlows, old, plan);
     try {
       if (!old || hasLostServices(old)) rmSync(this.#folder.serving, { force: true });

@@ -2,14 +2,14 @@
 import { existsSync } from 'node:fs';
 import { release } from 'node:os';
 import { hasErrno, HoldfastError, messageOf } from '../../errors.ts';
-import { addon } from '../kernel/addon.ts';
-import type { BpfMap } from '../kernel/map.ts';
-import { type BpfObject, closeObject, type LoadedObject } from '../kernel/object.ts';
+import { addon } from '../bpf/addon.ts';
+import type { BpfMap } from '../bpf/map.ts';
+import { type BpfObject, closeObject, type LoadedObject } from '../bpf/object.ts';
 import { encode } from '../maps/codec.ts';
 import { loadOptionsCodec } from '../maps/layout.gen.ts';
 import type { Generation } from './generation.ts';
 import { PRIVILEGE_ADVICE } from './preflight.ts';
-import { PREVIOUS_FLOWS, type Succession } from './succession.ts';
+import { PREVIOUS_FLOWS, type UpgradePlan } from './upgrade-plan.ts';
 
 const VERIFIER_LOG = /prog '(\w+)': -- BEGIN PROG LOAD LOG --\n(.*)\n-- END PROG LOAD LOG/s;
 
@@ -26,7 +26,7 @@ export async function loadGeneration(
   object: BpfObject,
   maxFlows: number,
   old: LoadedObject | undefined,
-  { kept, copied, sizes, movesFlows }: Succession,
+  { kept, copied, sizes, movesFlows }: UpgradePlan,
 ): Promise<Generation> {
   const oldMaps = old?.maps ?? new Map<string, BpfMap>();
   const reuse = Object.fromEntries([...oldMaps].filter(([name]) => kept.includes(name)));

@@ -1,13 +1,13 @@
 // The pins as a command sees them: with no lock, and whether or not an agent is running.
 import { join } from 'node:path';
 import { hasErrno, HoldfastError } from '../../errors.ts';
-import type { ProgramInfo } from '../kernel/addon.ts';
-import { BpfMap } from '../kernel/map.ts';
-import { Program } from '../kernel/program.ts';
+import type { ProgramInfo } from '../bpf/addon.ts';
+import { BpfMap } from '../bpf/map.ts';
+import { Program } from '../bpf/program.ts';
 import { LAYOUT_VERSION } from '../maps/layout.gen.ts';
 import { type Tables, tablesOf } from '../maps/table.ts';
 import { type Manifest, readManifest } from './generation.ts';
-import { PinFolder } from './pins.ts';
+import { PinFolder } from '../bpf/pins.ts';
 
 export class PinnedDatapath {
   readonly folder: PinFolder;

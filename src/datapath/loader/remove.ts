@@ -1,15 +1,15 @@
 // Taking the datapath out of service. The caller holds the folder's lock: `folder.lock()`.
 import { renameSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
-import type { Place } from '../devices/hooks.ts';
-import { removeStandInRoutes } from '../devices/stand-in.ts';
+import type { Place } from '../attach/hooks.ts';
+import { removeStandInRoutes } from '../attach/stand-in.ts';
 import { SettingsFlags } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
 import { DIRECTIONS, removeFilter } from '../netlink/clsact.ts';
 import { listInterfaces } from '../netlink/interfaces.ts';
-import { openAttachments } from './attachment.ts';
+import { openAttachments } from '../attach/attachment.ts';
 import { type Manifest, requireThisNetns } from './generation.ts';
-import { exists, type PinFolder, readNote } from './pins.ts';
+import { exists, type PinFolder, readNote } from '../bpf/pins.ts';
 
 /** Known flows go on, and new ones are left to another proxy, until an agent starts. */
 export function startDraining({ settings }: Tables): void {

@@ -1,6 +1,6 @@
 import { Counter, type Registry } from 'prom-client';
 import { log } from '../../log.ts';
-import { Findings, REPAIR_KINDS } from '../devices/findings.ts';
+import { Findings, REPAIR_KINDS } from '../attach/findings.ts';
 
 /** Counts and logs what passes find. A problem that lasts is logged once. */
 export class Reporter {

@@ -1,5 +1,5 @@
 // Turns entries into packed batches and back. Needs neither the addon nor the kernel.
-import type { Batch } from '../kernel/addon.ts';
+import type { Batch } from '../bpf/addon.ts';
 import { type MapLayout, u32 } from './codec.ts';
 import { SEAL_FACTOR, SEAL_START } from './layout.gen.ts';
 

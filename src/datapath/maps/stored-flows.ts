@@ -1,5 +1,5 @@
 // Reads a flow table as bytes, since it may be too large to decode, or of an earlier layout.
-import type { BpfMap } from '../kernel/map.ts';
+import type { BpfMap } from '../bpf/map.ts';
 import { flowCodec, Role } from './layout.gen.ts';
 
 const [ROLE_OFFSET] = flowCodec.fields.role;

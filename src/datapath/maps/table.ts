@@ -1,4 +1,4 @@
-import type { BpfMap } from '../kernel/map.ts';
+import type { BpfMap } from '../bpf/map.ts';
 import { encode, type MapLayout, type ValueOf } from './codec.ts';
 import { type Entry, packEntries, packKeys, type StoredEntry, unpackEntries } from './entries.ts';
 import { MAPS } from './layout.gen.ts';

@@ -1,6 +1,6 @@
 // The node's network devices and their addresses.
-import type { Interface, InterfaceAddress } from '../devices/network.ts';
-import { addon, type Stop } from '../kernel/addon.ts';
+import type { Interface, InterfaceAddress } from '../attach/network.ts';
+import { addon, type Stop } from '../bpf/addon.ts';
 import { encode, s32, struct, u16, u32, u8 } from '../maps/codec.ts';
 import { AF_INET, AF_INET6, attribute, Attributes } from './message.ts';
 import { dump, request } from './request.ts';

@@ -1,4 +1,4 @@
-import { addon } from '../kernel/addon.ts';
+import { addon } from '../bpf/addon.ts';
 import { message, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, parseAnswer } from './message.ts';
 
 const DUMP_ATTEMPTS = 20;

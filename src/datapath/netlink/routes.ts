@@ -1,6 +1,6 @@
 // Routes that deliver one address to the loopback device.
 import { type Address, familyOf } from '../../net/address.ts';
-import { LOOPBACK_INDEX } from '../devices/network.ts';
+import { LOOPBACK_INDEX } from '../attach/network.ts';
 import { encode, struct, u8 } from '../maps/codec.ts';
 import {
   addressAttribute,

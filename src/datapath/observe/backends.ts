@@ -1,7 +1,7 @@
-// What the datapath has learnt of backends. It follows bpf/service/health.h.
+// What the datapath has learnt of backends. It follows bpf/select/health.h.
 import { joinHostPort } from '../../net/address.ts';
 import {
-  ANSWER_PATIENCE_MS,
+  ANSWER_TIMEOUT_MS,
   type BackendState,
   type MemberKey,
   type Port,
@@ -10,7 +10,7 @@ import {
 } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
 
-const PATIENCE_NS = BigInt(ANSWER_PATIENCE_MS) * 1_000_000n;
+const ANSWER_TIMEOUT_NS = BigInt(ANSWER_TIMEOUT_MS) * 1_000_000n;
 const SCOPES = [Scope.CLUSTER, Scope.LOCAL] as const;
 type ScopeNumber = (typeof SCOPES)[number];
 
@@ -23,7 +23,7 @@ export function skippedFor(
   const rank = state?.skipRanks[scope] ?? 0;
   if (!state || rank === 0 || rank > setSize / 2) return undefined;
   const { othersSince, firstClient } = state;
-  const confirmed = othersSince > 0n && process.hrtime.bigint() - othersSince > PATIENCE_NS;
+  const confirmed = othersSince > 0n && process.hrtime.bigint() - othersSince > ANSWER_TIMEOUT_NS;
   return confirmed ? 'everyone' : firstClient;
 }
 

@@ -8,7 +8,7 @@ type Sums = Record<(typeof MEASURES)[number], number>;
 
 /** Four series for each Service port that has carried traffic through this node. */
 export function registerServiceMetrics(tables: Tables, registry: Registry): void {
-  const ledger = new Ledger(tables);
+  const totals = new MonotonicTotals(tables);
   for (const measure of MEASURES) {
     new Counter({
       name: `holdfast_service_${measure}_total`,
@@ -16,7 +16,7 @@ export function registerServiceMetrics(tables: Tables, registry: Registry): void
       labelNames: ['service', 'port'],
       registers: [registry],
       async collect() {
-        const sums = await ledger.read();
+        const sums = await totals.read();
         const names = new Names(tables);
         this.reset();
         for (const [id, sum] of sums) {
@@ -30,7 +30,7 @@ export function registerServiceMetrics(tables: Tables, registry: Registry): void
 }
 
 /** The kernel forgets idle backends, so a plain sum could fall. This adds up the increases instead. */
-class Ledger {
+class MonotonicTotals {
   readonly #tables: Tables;
   readonly #sums = new Map<bigint, Sums>();
   #previous: Usages = new Map();

@@ -2,7 +2,7 @@ import { closeSync, mkdirSync, openSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { HoldfastError } from '../../errors.ts';
 import { isProbe } from '../../model/probe-ports.ts';
-import { addon } from '../kernel/addon.ts';
+import { addon } from '../bpf/addon.ts';
 import { PinnedDatapath } from '../loader/pinned.ts';
 import { nameOf } from '../maps/codec.ts';
 import { Outcome, traceEventCodec } from '../maps/layout.gen.ts';

@@ -6,7 +6,7 @@ import { eventually, Lab, SANDBOX_ADDRESS, waitFor } from '../../lab/index.ts';
 import type { LabNode } from '../../lab/node.ts';
 
 /**
- * The exact bounds are tested in simulated time, in test/unit/source. Here a busy machine gets
+ * The exact bounds are tested in simulated time, in test/unit/kube. Here a busy machine gets
  * room, but less than the 45 s in which kube-proxy recovers.
  */
 const PROMPT_MS = 25_000;

@@ -5,7 +5,7 @@ import { existsSync, readdirSync } from 'node:fs';
 import { release } from 'node:os';
 import { join } from 'node:path';
 import { test } from 'node:test';
-import { builtFile } from '../../../src/datapath/kernel/addon.ts';
+import { builtFile } from '../../../src/datapath/bpf/addon.ts';
 import { Outcome } from '../../../src/datapath/maps/layout.gen.ts';
 import { everyWay, withPins } from '../../lab/agent.ts';
 import { disableOffloads, eventually, FAMILIES, run, waitFor } from '../../lab/index.ts';

@@ -5,8 +5,8 @@ import fc from 'fast-check';
 import type { Backend } from '../../../src/model/proxied-port.ts';
 import { MAX_SCHEDULED_BACKENDS, scheduleOf, tableOf } from '../../../src/model/schedule.ts';
 import { MAGLEV_LENGTH, smoothOrder, sum, turnsFor } from '../../../src/model/schedule-tables.ts';
-import { type Algorithm, ALGORITHMS, MAX_WEIGHT } from '../../../src/source/objects.ts';
-import { pods, portsOf, service, slice } from '../core/fixtures.ts';
+import { type Algorithm, ALGORITHMS, MAX_WEIGHT } from '../../../src/kube/objects.ts';
+import { pods, portsOf, service, slice } from '../sync/fixtures.ts';
 
 fc.configureGlobal({ seed: 1, numRuns: 40 });
 

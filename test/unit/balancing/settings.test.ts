@@ -6,11 +6,11 @@ import { algorithmOf } from '../../../src/config/algorithm.ts';
 import { parseConfigFile } from '../../../src/config/config-file.ts';
 import { parseFlags } from '../../../src/config/flags.ts';
 import { mergeOptions } from '../../../src/config/resolve.ts';
-import { ALGORITHMS } from '../../../src/source/objects.ts';
-import { trim } from '../../../src/source/trim/common.ts';
-import { trimService } from '../../../src/source/trim/service.ts';
-import { trimSlice } from '../../../src/source/trim/slice.ts';
-import { rawService, rawSlice } from '../source/fixtures.ts';
+import { ALGORITHMS } from '../../../src/kube/objects.ts';
+import { trim } from '../../../src/kube/trim/common.ts';
+import { trimService } from '../../../src/kube/trim/service.ts';
+import { trimSlice } from '../../../src/kube/trim/slice.ts';
+import { rawService, rawSlice } from '../kube/fixtures.ts';
 
 function chosen(argv: string[], fields?: string) {
   const header = 'apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n';

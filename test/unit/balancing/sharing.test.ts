@@ -1,14 +1,14 @@
 // What the reconciler does with schedules, beyond what the properties in ../core show.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { audit } from '../../../src/agent/audit.ts';
-import { planWrites } from '../../../src/datapath/plan/plan.ts';
+import { audit } from '../../../src/sync/audit.ts';
+import { planWrites } from '../../../src/sync/plan/plan.ts';
 import { MAX_SCHEDULED_BACKENDS } from '../../../src/model/schedule.ts';
-import type { Endpoint, Service } from '../../../src/source/objects.ts';
-import { type Cluster, HERE, pods, portsOf, service, slice } from '../core/fixtures.ts';
-import { startAgent } from '../core/memory-agent.ts';
-import { MemoryTables } from '../core/memory-tables.ts';
-import { assertHolds } from '../core/table-checks.ts';
+import type { Endpoint, Service } from '../../../src/kube/objects.ts';
+import { type Cluster, HERE, pods, portsOf, service, slice } from '../sync/fixtures.ts';
+import { startAgent } from '../sync/memory-agent.ts';
+import { MemoryTables } from '../sync/memory-tables.ts';
+import { assertHolds } from '../sync/table-checks.ts';
 
 const PAGES = 18;
 const NOTHING: Cluster = { services: [], slices: [] };

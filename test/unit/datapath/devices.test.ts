@@ -1,13 +1,13 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import fc from 'fast-check';
-import { nameOfPlace, parsePlace, planHooks } from '../../../src/datapath/devices/hooks.ts';
-import { Network } from '../../../src/datapath/devices/network.ts';
+import { nameOfPlace, parsePlace, planHooks } from '../../../src/datapath/attach/hooks.ts';
+import { Network } from '../../../src/datapath/attach/network.ts';
 import {
   addressEntries,
   deviceEntries,
   settingsOf,
-} from '../../../src/datapath/devices/node-entries.ts';
+} from '../../../src/datapath/attach/node-entries.ts';
 import { deviceCodec, settingsCodec } from '../../../src/datapath/maps/layout.gen.ts';
 import { parseCidr } from '../../../src/net/cidr.ts';
 

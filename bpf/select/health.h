@@ -1,0 +1,153 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// Skips a backend that leaves new flows unanswered while it answers nobody.
+//
+// Silence may be a NetworkPolicy's doing, or a flood's. So it counts only from a client that this
+// Service has answered before, and one such client can get a backend skipped only for itself.
+#pragma once
+
+#include "../report.h"
+#include "backend_state.h"
+#include "request.h"
+
+#define ANSWER_TIMEOUT (ANSWER_TIMEOUT_MS * MILLISECOND)
+#define TRIAL_INTERVAL (5 * SECOND)
+#define WITNESS_LIFETIME (600 * SECOND)
+enum { UNANSWERED_TO_SKIP = 3 };
+
+// When a Service last answered each client's new flow.
+MAP(witnesses, LRU_HASH, struct affinity_key, struct moment, 1 << 13, 0);
+
+// Each set has ranks of its own, so that skipping in one cannot take the other past its half.
+INLINE __u32 *rank_in(struct backend_state *state, const struct request *request) {
+  return request->scope == SCOPE_LOCAL ? &state->skip_ranks[SCOPE_LOCAL]
+                                       : &state->skip_ranks[SCOPE_CLUSTER];
+}
+
+INLINE bool is_ranked(const struct backend_state *state) {
+  return state->skip_ranks[SCOPE_CLUSTER] || state->skip_ranks[SCOPE_LOCAL];
+}
+
+INLINE bool is_silent_to(const struct backend_state *state, const struct address *client) {
+  return same_address(client, &state->first_client) ||
+         (state->others_since && older_than(state->others_since, ANSWER_TIMEOUT));
+}
+
+// Ranks hold the limit when a set shrinks: the backends that were skipped last come back first.
+INLINE bool rank_holds(__u32 rank, const struct backend_set *set) {
+  return rank && rank <= set->count / 2;
+}
+
+// Says no, now and then, for a backend that is skipped: that flow finds out whether it is back.
+SUBPROGRAM int should_skip(const struct request *request, const struct backend *backend) {
+  if (!request || !backend)
+    return false;
+  struct backend_state *state = find_backend_state(request->frontend.id, backend);
+  if (!state || !rank_holds(*rank_in(state, request), &request->set) ||
+      !is_silent_to(state, &request->tuple.source))
+    return false;
+  if (!older_than(state->last_trial, TRIAL_INTERVAL))
+    return true;
+  state->last_trial = now();
+  return false;
+}
+
+SUBPROGRAM int is_given_up_on(const struct connection *connection, const struct address *client) {
+  if (!connection || !client)
+    return false;
+  const struct backend_state *state = find_backend_state(connection->id, &connection->backend);
+  return state && is_ranked(state) && is_silent_to(state, client);
+}
+
+// It counts down from a number that the verifier does not know. From a known one, Linux 6.12 would
+// follow the loop value by value and never finish.
+struct skip_count {
+  const struct request *request;
+  __u32 others;
+};
+
+static long count_if_skipped(__u32 index, struct skip_count *count) {
+  struct slot slot = {};
+  if (read_slot(&count->request->set, index, &slot)) {
+    struct backend_state *state = find_backend_state(count->request->frontend.id, &slot.backend);
+    count->others -= state && *rank_in(state, count->request);
+  }
+  return 0;
+}
+
+// The backend is marked before the others are counted, so two CPUs cannot both take the last place.
+INLINE void try_to_skip(const struct request *request, struct backend_state *state) {
+  enum { BEYOND_ANY_HALF = 1U << 31 };
+  __u32 *rank = rank_in(state, request);
+  __sync_lock_test_and_set(rank, BEYOND_ANY_HALF);
+  struct skip_count count = {request, request->set.count};
+  bpf_loop(request->set.count, count_if_skipped, &count, 0);
+  __u32 skipped = request->set.count - count.others;
+  state->last_trial = now();
+  // An answer that came meanwhile has cleared the mark, and has the last word.
+  __u32 earned = rank_holds(skipped, &request->set) ? skipped : 0;
+  if (__sync_val_compare_and_swap(rank, BEYOND_ANY_HALF, earned) == BEYOND_ANY_HALF && earned)
+    report(OUTCOME_BACKEND_SKIPPED, &request->tuple, request->frontend.id, &request->backend);
+  else
+    state->since = now();
+}
+
+INLINE bool is_witness(const struct request *request) {
+  struct affinity_key key = {request->frontend.id, request->tuple.source};
+  const struct moment *answered = bpf_map_lookup_elem(&witnesses, &key);
+  return answered && !older_than(answered->at, WITNESS_LIFETIME);
+}
+
+// Call it for each new flow, once its backend is chosen.
+SUBPROGRAM int note_attempt(const struct request *request) {
+  if (!request || !is_witness(request))
+    return 0;
+  struct backend_state *state = get_backend_state(request->frontend.id, &request->backend);
+  if (!state)
+    return 0;
+  if (!state->unanswered++) {
+    state->since = now();
+    state->others_since = 0;
+    state->first_client = request->tuple.source;
+  } else if (!state->others_since && !same_address(&request->tuple.source, &state->first_client)) {
+    state->others_since = now();
+  }
+  bool skipped = rank_holds(*rank_in(state, request), &request->set);
+  if (!skipped && state->unanswered >= UNANSWERED_TO_SKIP &&
+      older_than(state->since, ANSWER_TIMEOUT))
+    try_to_skip(request, state);
+  return 0;
+}
+
+// After a refusal, there is no answer to wait for.
+SUBPROGRAM int note_refusal(const struct connection *connection, const struct address *client) {
+  if (!connection || !client)
+    return 0;
+  struct backend_state *state = find_backend_state(connection->id, &connection->backend);
+  if (!state || !state->unanswered)
+    return 0;
+  instant long_enough_ago = now() - 2 * ANSWER_TIMEOUT;
+  if (same_address(client, &state->first_client))
+    state->since = long_enough_ago;
+  else if (state->others_since)
+    state->others_since = long_enough_ago;
+  return 0;
+}
+
+SUBPROGRAM int note_answer(const struct connection *connection, const struct tuple *client,
+                           bool first) {
+  if (!connection || !client)
+    return 0;
+  if (first) {
+    struct affinity_key key = {connection->id, client->source};
+    bpf_map_update_elem(&witnesses, &key, &(struct moment){now()}, BPF_ANY);
+  }
+  struct backend_state *state = find_backend_state(connection->id, &connection->backend);
+  if (!state || !(state->unanswered || is_ranked(state)))
+    return 0;
+  state->unanswered = 0;
+  __u32 ranks = __sync_lock_test_and_set(&state->skip_ranks[SCOPE_CLUSTER], 0);
+  ranks |= __sync_lock_test_and_set(&state->skip_ranks[SCOPE_LOCAL], 0);
+  if (ranks)
+    report(OUTCOME_BACKEND_RESTORED, client, connection->id, &connection->backend);
+  return 0;
+}

@@ -1,0 +1,158 @@
+// What the maps that describe the node should hold. Nothing here has effects.
+import type { AgentConfig } from '../../config/agent-config.ts';
+import { type Address, FAMILIES, type Family, familyOf, readAddress } from '../../net/address.ts';
+import { type Cidr, cidrContains, wideLengthOf } from '../../net/cidr.ts';
+import type { Node } from '../../kube/objects.ts';
+import { NO_ADDRESS } from '../maps/codec.ts';
+import type { Entry } from '../maps/entries.ts';
+import {
+  AddressFlags,
+  Detector,
+  type Device,
+  DeviceFlags,
+  type DeviceKey,
+  type FamilySettings,
+  type LocalAddress,
+  type Settings,
+  SettingsFlags,
+} from '../maps/layout.gen.ts';
+import type { Interface, Network } from './network.ts';
+
+/** What the Node object says. Both lists are empty if there is none. */
+export type NodeFacts = Pick<Node, 'primaryIPs' | 'podCIDRs'>;
+
+export type NodeConfig = Pick<
+  AgentConfig,
+  | 'nodeIP'
+  | 'detectLocal'
+  | 'nodePortAddresses'
+  | 'localhostNodePorts'
+  | 'masqueradeAll'
+  | 'flowTimeouts'
+  | 'socketLb'
+  | 'shortCut'
+>;
+
+export interface NodeView {
+  readonly config: NodeConfig;
+  readonly facts: NodeFacts;
+  readonly network: Network;
+}
+
+/** The address that the node's own traffic comes from. */
+export function nodeAddress(view: NodeView, family: Family): Address | undefined {
+  return view.network.nodeAddress(family, primaryIP(view, family));
+}
+
+export function deviceEntries(
+  view: NodeView,
+  hasXdp: (index: number) => boolean,
+): Entry<DeviceKey, Device>[] {
+  const { network } = view;
+  const node = FAMILIES.map((family) => nodeAddress(view, family));
+  return network.interfaces.map((device) => ({
+    key: { ifindex: device.index },
+    value: {
+      source: FAMILIES.map((family, i) => network.sourceOf(device, family, node[i]) ?? NO_ADDRESS),
+      flags: combine(DeviceFlags, {
+        UPLINK: network.isUplink(device),
+        BRIDGE_PORT: network.bridgeOf(device) !== undefined,
+        POD: carriesPods(view, device),
+        XDP: hasXdp(device.index),
+      }),
+      peerNetns: device.peerNetns ?? -1,
+    },
+  }));
+}
+
+export function addressEntries(view: NodeView): Entry<Address, LocalAddress>[] {
+  return [...new Set(view.network.addresses.map(({ address }) => address))].map((address) => ({
+    key: address,
+    value: { flags: combine(AddressFlags, { NODE_PORTS: servesNodePorts(view, address) }) },
+  }));
+}
+
+interface KernelState {
+  readonly netns: bigint;
+  /** Those that have a route. */
+  readonly standIns: Partial<Record<Family, Address>>;
+  readonly draining: boolean;
+}
+
+export function settingsOf(view: NodeView, { netns, standIns, draining }: KernelState): Settings {
+  const { config } = view;
+  return {
+    nodeNetns: netns,
+    families: FAMILIES.map((family) => ({
+      node: nodeAddress(view, family) ?? NO_ADDRESS,
+      standIn: standIns[family] ?? NO_ADDRESS,
+      ...detectorOf(view, family),
+    })),
+    flags: combine(SettingsFlags, {
+      MASQUERADE_ALL: config.masqueradeAll,
+      LOCALHOST_NODE_PORTS: config.localhostNodePorts && servesNodePorts(view, '127.0.0.1'),
+      SHORT_CUT: config.shortCut,
+      COVER_NEW_PODS: config.socketLb !== 'host',
+      POD_SOCKETS: config.socketLb === 'all',
+      DRAINING: draining,
+    }),
+    tcpEstablishedSeconds: config.flowTimeouts.tcpEstablished,
+    tcpCloseWaitSeconds: config.flowTimeouts.tcpCloseWait,
+    udpSeconds: config.flowTimeouts.udp,
+    udpStreamSeconds: config.flowTimeouts.udpStream,
+  };
+}
+
+function primaryIP({ config, facts }: NodeView, family: Family): Address | undefined {
+  return [config.nodeIP, ...facts.primaryIPs].find((ip) => ip && familyOf(ip) === family);
+}
+
+/** As in kube-proxy, a family that `nodePortAddresses` says nothing of is unrestricted. */
+function servesNodePorts(view: NodeView, address: Address): boolean {
+  const allowed = view.config.nodePortAddresses;
+  if (allowed === 'primary') return address === (primaryIP(view, familyOf(address)) ?? address);
+  const ranges = ofFamily(allowed, familyOf(address));
+  return ranges.length === 0 || ranges.some((range) => cidrContains(range, address));
+}
+
+function carriesPods({ config: { detectLocal }, network }: NodeView, device: Interface): boolean {
+  // Netfilter, and so kube-proxy's detector, sees a bridge where the datapath sees its port.
+  const { name } = network.bridgeOf(device) ?? device;
+  if (detectLocal.mode === 'BridgeInterface') return name === detectLocal.bridge;
+  return detectLocal.mode === 'InterfaceNamePrefix' && name.startsWith(detectLocal.prefix);
+}
+
+function detectorOf(view: NodeView, family: Family): Omit<FamilySettings, 'node' | 'standIn'> {
+  const { detectLocal } = view.config;
+  const none = { detector: Detector.NONE, podNetwork: NO_ADDRESS, podMask: NO_ADDRESS };
+  switch (detectLocal.mode) {
+    case 'None':
+      return none;
+    case 'BridgeInterface':
+    case 'InterfaceNamePrefix':
+      return { ...none, detector: Detector.DEVICE };
+    case 'ClusterCIDR':
+    case 'NodeCIDR': {
+      const cidrs = detectLocal.mode === 'NodeCIDR' ? view.facts.podCIDRs : detectLocal.cidrs;
+      const [pods] = ofFamily(cidrs, family);
+      if (!pods) return none;
+      return { detector: Detector.NETWORK, podNetwork: pods.address, podMask: maskOf(pods) };
+    }
+  }
+}
+
+function maskOf(cidr: Cidr): Address {
+  const bitsIn = (byte: number): number => Math.min(8, Math.max(0, wideLengthOf(cidr) - 8 * byte));
+  return readAddress(Buffer.from(Array.from({ length: 16 }, (_, byte) => 0xff00 >> bitsIn(byte))));
+}
+
+function ofFamily(cidrs: readonly Cidr[], family: Family): Cidr[] {
+  return cidrs.filter(({ address }) => familyOf(address) === family);
+}
+
+function combine<Name extends string>(
+  bits: Readonly<Record<Name, number>>,
+  set: Readonly<Record<Name, boolean>>,
+): number {
+  return (Object.keys(bits) as Name[]).reduce((all, name) => all | (set[name] ? bits[name] : 0), 0);
+}

@@ -1,0 +1,138 @@
+// Orders writes so that the tables are valid after each one: wherever the agent is killed, and
+// whenever a packet looks, a frontend leads to one of its old or new backends.
+import { formatDestination } from '../../model/frontends.ts';
+import type { PortId, ProxiedPort } from '../../model/proxied-port.ts';
+import { isAmendment } from '../../model/roster.ts';
+import { formatCidr } from '../../net/cidr.ts';
+import {
+  type Entry,
+  isWhole,
+  type PortRecord,
+  sameContent,
+  type Table,
+  withBalancing,
+} from './entries.ts';
+import { type Held, HeldPort, type MapCache } from '../map-cache.ts';
+import { type Phase, PHASES, type Write } from './phases.ts';
+import { planPages, planSchedule, referenceTo, scheduleChanges } from './schedules.ts';
+import { planMembers, planSlots, sizeOf } from './sets.ts';
+
+/** Writes to one table that are either all updates or all deletions. */
+export interface Batch {
+  readonly table: Table;
+  readonly deletes: boolean;
+  readonly entries: readonly Entry[];
+}
+
+/** The ports to change, each with its new state, or undefined if it is to go. Schedules follow. */
+export type Changes = ReadonlyMap<PortId, ProxiedPort | undefined>;
+
+const NOTHING_HELD: Held = new HeldPort();
+
+/**
+ * However many ports change, the result is at most one batch for each phase. A frontend that passes
+ * from one port to another is replaced in one write if both are among the changes.
+ */
+export function planWrites(cache: MapCache, changes: Changes): Batch[] {
+  const phases = new Map<Phase, Entry[]>();
+  const write: Write = (phase, entry) => {
+    const entries = phases.get(phase);
+    if (entries) entries.push(entry);
+    else phases.set(phase, [entry]);
+  };
+
+  const schedules = scheduleChanges(cache, changes);
+  for (const [id, change] of changes) {
+    const held = cache.port(id) ?? NOTHING_HELD;
+    const wanted = isAmendment(change) && !held.settled ? change.whole() : change;
+    planName(id, held, wanted, write);
+    planMembers(id, held, wanted, write);
+    planRanges(id, held, wanted, write);
+    planRecord(id, held, wanted, write);
+    if (schedules.has(id)) continue;
+    planSlots(id, held, wanted, write);
+    planPages(id, held, [], write);
+  }
+  for (const [id, fate] of schedules) {
+    if (fate === 'in use') continue;
+    const held = cache.port(id) ?? NOTHING_HELD;
+    planSchedule(id, held, fate === 'unused' ? undefined : fate, write);
+  }
+  planFrontends(cache, changes, write);
+
+  return PHASES.flatMap((phase) => {
+    const entries = phases.get(phase) ?? [];
+    const [first] = entries;
+    return first ? [{ table: first.table, deletes: first.value === undefined, entries }] : [];
+  });
+}
+
+function planName(id: PortId, held: Held, wanted: ProxiedPort | undefined, write: Write): void {
+  const value = wanted && {
+    service: storable(wanted.service, 127),
+    port: storable(wanted.name, 63),
+  };
+  if (sameContent(held.name, value)) return;
+  write(value ? 'add names' : 'remove names', { table: 'names', id, value });
+}
+
+/** Names from an API server always pass unchanged; those from a manifest may not. */
+function storable(name: string, length: number): string {
+  return name.replace(/[^ -~]/g, '?').slice(0, length);
+}
+
+function planRanges(id: PortId, held: Held, wanted: ProxiedPort | undefined, write: Write): void {
+  const leaving = new Map(held.ranges);
+  for (const range of wanted?.sourceRanges ?? []) {
+    const key = formatCidr(range);
+    if (leaving.get(key)?.value !== true) {
+      write('add ranges', { table: 'source_ranges', id, range, value: true });
+    }
+    leaving.delete(key);
+  }
+  for (const entry of leaving.values()) write('remove ranges', { ...entry, value: undefined });
+}
+
+function planRecord(id: PortId, held: Held, wanted: ProxiedPort | undefined, write: Write): void {
+  const before = held.record;
+  if (!wanted) {
+    if (before) write('remove ports', { table: 'ports', id, value: undefined });
+    return;
+  }
+  const plain: PortRecord = {
+    clusterCount: sizeOf(wanted, 'Cluster', held),
+    localCount: sizeOf(wanted, 'Local', held),
+    affinitySeconds: wanted.affinitySeconds,
+    internalLocal: wanted.internalLocal,
+    externalLocal: wanted.externalLocal,
+    guarded: wanted.sourceRanges !== undefined,
+  };
+  const after = withBalancing(plain, {
+    algorithm: wanted.algorithm,
+    skipDeadBackends: wanted.skipDeadBackends,
+    Cluster: referenceTo(wanted.schedules?.Cluster),
+    Local: referenceTo(wanted.schedules?.Local),
+  });
+  // A load balancer frontend that is on its way out must not be open to everyone first.
+  const meanwhile = isWhole(before) && before.guarded ? { ...after, guarded: true } : after;
+  if (!sameContent(before, meanwhile))
+    write('publish ports', { table: 'ports', id, value: meanwhile });
+  if (!sameContent(meanwhile, after)) write('lift guards', { table: 'ports', id, value: after });
+}
+
+function planFrontends(cache: MapCache, changes: Changes, write: Write): void {
+  const staying = new Set<string>();
+  for (const [id, wanted] of changes) {
+    for (const { address, port, protocol, kind } of wanted?.frontends ?? []) {
+      const entry: Entry = { table: 'services', address, port, protocol, value: { id, kind } };
+      staying.add(formatDestination(entry));
+      if (!sameContent(cache.contentAt(entry), entry.value)) write('point frontends', entry);
+    }
+  }
+  for (const id of changes.keys()) {
+    for (const entry of cache.port(id)?.frontends ?? []) {
+      if (staying.has(formatDestination(entry))) continue;
+      write('remove frontends', { ...entry, value: undefined });
+    }
+  }
+}

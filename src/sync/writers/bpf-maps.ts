@@ -1,0 +1,95 @@
+import { packKeys, type StoredEntry, unpackEntries } from '../../datapath/maps/entries.ts';
+import type { TableOf, Tables } from '../../datapath/maps/table.ts';
+import { CODECS, type EntryCodec, type WholeValue } from '../plan/codec.ts';
+import { type Counts, type Entry, noEntries, type Table, TABLES } from '../plan/entries.ts';
+import type { Batch } from '../plan/plan.ts';
+import type { Page, ServiceTables, Stray } from './tables.ts';
+
+interface Maps {
+  readonly tables: Tables;
+  reserve(need: Counts): Promise<void>;
+}
+
+export class BpfMaps implements ServiceTables {
+  readonly #maps: Maps;
+
+  constructor(maps: Maps) {
+    this.#maps = maps;
+    // The last agent may have been killed between removing a member and saying so.
+    this.#announceRemovedMembers();
+  }
+
+  capacity(): Counts {
+    const capacity = noEntries();
+    for (const table of TABLES) capacity[table] = this.#maps.tables[table].capacity;
+    return capacity;
+  }
+
+  grow(need: Counts): Promise<void> {
+    return this.#maps.reserve(need);
+  }
+
+  write({ table, deletes, entries }: Batch): void {
+    const { map, codec } = this.#open(table);
+    if (deletes) {
+      map.delete(entries.map((entry) => codec.encodeKey(entry)));
+      if (table === 'members') this.#announceRemovedMembers();
+      return;
+    }
+    map.write(
+      entries.map((entry) => ({
+        key: codec.encodeKey(entry),
+        value: codec.encodeValue(entry.value as WholeValue<Table>),
+      })),
+    );
+  }
+
+  read(entry: Entry): Entry {
+    const { map, codec } = this.#open(entry.table);
+    const keys = packKeys(map.layout, [codec.encodeKey(entry)]);
+    const values = map.map.lookup(keys);
+    const [stored] = values ? unpackEntries(map.layout, { keys, values }) : [];
+    return { ...entry, value: stored && contentOf(codec, stored) } as Entry;
+  }
+
+  async *scan(table: Table): AsyncGenerator<Page> {
+    const { map, codec } = this.#open(table);
+    const { size } = map.layout.key;
+    for await (const batch of map.map.batches()) {
+      const stored = unpackEntries(map.layout, batch);
+      // Decoding passes over padding, so a key with bits set there would pass for its neighbour.
+      const clean = packKeys(
+        map.layout,
+        stored.map(({ key }) => key),
+      );
+      const allClean = clean.equals(batch.keys);
+
+      const entries: Entry[] = [];
+      const strays: Stray[] = [];
+      stored.forEach((each, nth) => {
+        const keyIn = (keys: Buffer): Buffer => keys.subarray(nth * size, (nth + 1) * size);
+        const entry = codec.decodeEntry(each.key, contentOf(codec, each));
+        if (entry && (allClean || keyIn(clean).equals(keyIn(batch.keys)))) entries.push(entry);
+        else strays.push({ remove: () => map.map.delete(keyIn(batch.keys)) });
+      });
+      yield { entries, strays };
+    }
+  }
+
+  /** Makes each UDP flow check, at its next datagram, that its backend still serves. */
+  #announceRemovedMembers(): void {
+    const removals = this.#maps.tables.member_removals;
+    removals.set(0, { count: (removals.get(0)?.count ?? 0n) + 1n });
+  }
+
+  #open<T extends Table>(table: T): { map: TableOf<T>; codec: EntryCodec<T> } {
+    return { map: this.#maps.tables[table], codec: CODECS[table] };
+  }
+}
+
+function contentOf(
+  codec: EntryCodec<Table>,
+  { value, intact }: StoredEntry<unknown, object>,
+): Entry['value'] {
+  return intact ? codec.decodeValue(value) : 'damaged';
+}

@@ -1,0 +1,25 @@
+import type { Counts, Entry, Table } from '../plan/entries.ts';
+import type { Batch } from '../plan/plan.ts';
+
+/** An entry under a key that the agent could not have written. */
+export interface Stray {
+  readonly remove: () => void;
+}
+
+export interface Page {
+  readonly entries: readonly Entry[];
+  readonly strays: readonly Stray[];
+}
+
+/** The Service tables in the kernel. */
+export interface ServiceTables {
+  capacity(): Counts;
+  /** Replaces the tables that are too small for `need`. Nothing may be written meanwhile. */
+  grow(need: Counts): Promise<void>;
+  /** If this throws, some of the batch may have been written. */
+  write(batch: Batch): void;
+  /** What stands under the key of `entry`. */
+  read(entry: Entry): Entry;
+  /** Reads off the event loop, so a page may be out of date when it arrives. */
+  scan(table: Table): AsyncIterable<Page>;
+}

@@ -1,0 +1,61 @@
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { builtFile } from '../../../src/datapath/bpf/addon.ts';
+import { BpfObject } from '../../../src/datapath/bpf/object.ts';
+import { flowBoundsOf } from '../../../src/datapath/loader/flow-growth.ts';
+import { planUpgrade } from '../../../src/datapath/loader/upgrade-plan.ts';
+
+const declared = new BpfObject(builtFile('holdfast.bpf.o')).description.maps;
+const first = planUpgrade(declared, {}, 1000, {});
+const pinned = Object.fromEntries(
+  Object.entries(first.sizes).map(([name, maxEntries]) => [
+    name,
+    { ...declared[name], maxEntries },
+  ]),
+);
+const FLOW_MAPS = ['flow_census', 'flow_pairs', 'flow_queue', 'flows'];
+
+const changed = (maps, name, change) => ({ ...maps, [name]: { ...maps[name], ...change } });
+const outline = ({ sizes, copied, movesFlows }) => [Object.keys(sizes).sort(), copied, movesFlows];
+
+test('a first load creates every map but the stand-by for old flows', () => {
+  assert.deepEqual(
+    Object.keys(declared).filter((name) => !(name in first.sizes)),
+    ['previous_flows'],
+  );
+  assert.deepEqual([first.sizes.flows, first.kept, first.movesFlows], [4000, [], false]);
+});
+
+test('a Service table is copied when it grows, and never shrinks', () => {
+  const plan = planUpgrade(declared, pinned, 1000, { ports: 1 << 20 });
+  assert.deepEqual(outline(plan), [['ports'], ['ports'], false]);
+  const grown = changed(pinned, 'ports', { maxEntries: 1 << 20 });
+  assert.deepEqual(outline(planUpgrade(declared, grown, 1000, {})), [[], [], false]);
+});
+
+test('the flow maps are replaced together', () => {
+  const longer = changed(declared, 'flows', { valueSize: declared.flows.valueSize + 8 });
+  assert.deepEqual(outline(planUpgrade(longer, pinned, 1000, {})), [FLOW_MAPS, [], true]);
+  assert.deepEqual(outline(planUpgrade(declared, pinned, 999, {})), [FLOW_MAPS, [], true]);
+});
+
+test('any other map that has changed starts empty', () => {
+  const more = changed(declared, 'counters', { maxEntries: 99 });
+  assert.deepEqual(outline(planUpgrade(more, pinned, 1000, {})), [['counters'], [], false]);
+});
+
+test('what cannot be carried over is refused, and never emptied', () => {
+  for (const name of ['services', 'flows']) {
+    const plan = () => planUpgrade(changed(declared, name, { keySize: 64 }), pinned, 1000, {});
+    assert.throws(plan, { code: 'conflict', message: new RegExp(`map ${name} .* cannot convert`) });
+  }
+});
+
+test('the flow table may grow to a sixteenth of the memory, unless it is given a bound', () => {
+  const bounds = (maxFlows, gibibytes) =>
+    Object.values(flowBoundsOf({ minFlows: 2 ** 17, maxFlows }, gibibytes * 2 ** 30));
+  assert.deepEqual(bounds(undefined, 32), [2 ** 17, 2 ** 21]);
+  assert.deepEqual(bounds(undefined, 1), [2 ** 17, 2 ** 17]);
+  assert.deepEqual(bounds(undefined, 4096), [2 ** 17, 2 ** 25]);
+  assert.deepEqual(bounds(1000, 32), [1000, 1000]);
+});

@@ -1,0 +1,177 @@
+import assert from 'node:assert/strict';
+import { existsSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { test } from 'node:test';
+import { gunzipSync, gzipSync } from 'node:zlib';
+import fc from 'fast-check';
+import { readSnapshot, SNAPSHOT_VERSION, writeSnapshot } from '../../../src/kube/snapshot/file.ts';
+import {
+  MAX_AGE_MS,
+  REFRESH_MS,
+  SNAPSHOT_FILE,
+  SnapshotKeeper,
+  WRITE_DELAY_MS,
+} from '../../../src/kube/snapshot/keeper.ts';
+import { trim } from '../../../src/kube/trim/common.ts';
+import { trimService } from '../../../src/kube/trim/service.ts';
+import { trimSlice } from '../../../src/kube/trim/slice.ts';
+import { rawService, rawSlice, scratchFolder, sourceParts, until } from './fixtures.ts';
+import { ManualClock } from './manual-clock.ts';
+
+const service = (name: string) => trim(rawService(name), trimService).object!;
+const endpoints = [
+  { addresses: ['10.244.1.2'], nodeName: 'a' },
+  { addresses: ['192.168.0.1'], nodeName: 'a' },
+  { addresses: ['10.244.2.2'], nodeName: 'b' },
+];
+
+function agent(stateDir = scratchFolder(), nodeName = 'a') {
+  const parts = sourceParts();
+  const clock = new ManualClock();
+  const data = { ageMs: 0 };
+  const keeper = new SnapshotKeeper({ ...parts, clock, stateDir, nodeName }, () => data.ageMs);
+  const fill = () => {
+    const { store } = parts;
+    store.node = {
+      name: 'a',
+      zone: 'z',
+      primaryIPs: ['192.168.0.1'],
+      podCIDRs: [],
+      eligible: true,
+    };
+    store.services.put(service('web'));
+    store.slices.put(trim(rawSlice('web', [], { endpoints }), trimSlice).object!);
+  };
+  const restore = async (listed: string[] = []) => {
+    keeper.restore((resource) => listed.includes(resource));
+    await until(() => parts.logged(/snapshot/).length);
+  };
+  return {
+    ...parts,
+    clock,
+    data,
+    keeper,
+    fill,
+    restore,
+    stateDir,
+    path: join(stateDir, SNAPSHOT_FILE),
+  };
+}
+
+async function stoppedAgent(ageMs = 0) {
+  const first = agent();
+  first.fill();
+  first.data.ageMs = ageMs;
+  first.store.completeness = 'complete';
+  await first.keeper.close();
+  return first;
+}
+
+test('a snapshot comes back without this node’s pods, but with its host network', async () => {
+  const { store, names, restore } = agent((await stoppedAgent()).stateDir);
+  await restore();
+  assert.deepEqual([store.completeness, names(), store.node?.zone], ['snapshot', ['web'], 'z']);
+  const addresses = store.slicesOf('default/web')[0]?.endpoints.map(({ address }) => address);
+  assert.deepEqual(addresses, ['192.168.0.1', '10.244.2.2']);
+});
+
+test('it never replaces what the API has delivered', async () => {
+  const { store, names, restore } = agent((await stoppedAgent()).stateDir);
+  store.services.put(service('newer'));
+  await restore(['services']);
+  assert.deepEqual([names(), store.slices.size], [['newer'], 1]);
+});
+
+test('only complete data is written: soon after each change, and now and then without one', async () => {
+  const { store, clock, data, fill, path, stateDir, keeper } = agent();
+  const saved = () => readSnapshot(path, 'a');
+  fill();
+  store.completeness = 'snapshot';
+  await clock.advance(REFRESH_MS);
+  assert.deepEqual(readdirSync(stateDir), []);
+
+  store.completeness = 'complete';
+  await clock.advance(WRITE_DELAY_MS);
+  await until(() => existsSync(path));
+  for (let second = 0; second < 5; second++) {
+    store.services.put(service(`new-${second}`));
+    await clock.advance(1000);
+  }
+  await until(async () => (await saved())?.content.services.size === 6);
+
+  data.ageMs = 3_600_000;
+  await clock.advance(REFRESH_MS);
+  await keeper.close();
+  assert.ok(
+    Date.now() - (await saved())!.takenAt >= 3_600_000,
+    'dated by its data, not its writing',
+  );
+});
+
+test('one that is old, foreign, damaged or of another version is ignored with a warning', async () => {
+  const edited = async (edit: (bytes: Buffer) => Buffer) => {
+    const { path, stateDir } = await stoppedAgent();
+    writeFileSync(path, edit(readFileSync(path)));
+    return agent(stateDir);
+  };
+  const nextVersion = (bytes: Buffer) =>
+    gzipSync(String(gunzipSync(bytes)).replace(/"version":\d+/, '"version":99'));
+  const cases = [
+    [agent((await stoppedAgent(MAX_AGE_MS + 1000)).stateDir), /not within 24 hours/],
+    [agent((await stoppedAgent()).stateDir, 'b'), /made for/],
+    [await edited((bytes) => bytes.subarray(0, -4)), /unexpected end/],
+    [await edited(() => Buffer.alloc(0)), /unexpected end|empty/],
+    [await edited(nextVersion), /version is 99/],
+  ] as const;
+  for (const [{ store, restore, logged }, cause] of cases) {
+    await restore();
+    assert.match(logged(/Ignoring the snapshot/).join(), cause);
+    assert.deepEqual([store.completeness, store.services.size], ['partial', 0]);
+  }
+});
+
+test('no flipped bit changes what is read', async () => {
+  const { path } = await stoppedAgent();
+  const [bytes, original] = [readFileSync(path), await readSnapshot(path, 'a')];
+  await fc.assert(
+    fc.asyncProperty(fc.nat(bytes.length - 1), fc.nat(7), async (at, bit) => {
+      writeFileSync(
+        path,
+        bytes.map((byte, index) => (index === at ? byte ^ (1 << bit) : byte)),
+      );
+      assert.deepEqual(await readSnapshot(path, 'a').catch(() => original), original);
+    }),
+    { seed: 1 },
+  );
+});
+
+test('a file that is cut short at any byte is refused', async () => {
+  const { path } = await stoppedAgent();
+  const bytes = readFileSync(path);
+  for (let length = 0; length < bytes.length; length++) {
+    writeFileSync(path, bytes.subarray(0, length));
+    await assert.rejects(readSnapshot(path, 'a'), { code: 'bad-input' }, `${length} bytes`);
+  }
+});
+
+test('a write that fails half-way leaves the old snapshot', async () => {
+  const { path, stateDir } = await stoppedAgent();
+  const snapshot = (await readSnapshot(path, 'a'))!;
+  for (let i = 0; i < 1000; i++) snapshot.content.services.set(String(i), service(`s${i}`));
+  snapshot.content.services.set('last', { ...service('last'), createdAt: 1n as never });
+  await assert.rejects(writeSnapshot(path, snapshot));
+  assert.equal((await readSnapshot(path, 'a'))?.content.services.size, 1);
+  assert.deepEqual(readdirSync(stateDir), [SNAPSHOT_FILE]);
+});
+
+test('the version is raised when the stored fields change', async () => {
+  const text = String(gunzipSync(readFileSync((await stoppedAgent()).path)));
+  const fields = [...new Set(text.match(/(?<=")\w+(?=":)/g))].sort().join(' ');
+  assert.equal(
+    `${SNAPSHOT_VERSION}: ${fields}`,
+    '1: address affinitySeconds clusterIPs createdAt eligible endpoints externalIPs ' +
+      'externalPolicy family format healthCheckNodePort internalPolicy key loadBalancerIPs name ' +
+      'node nodeHints nodeName nodePort origin podCIDRs port ports primaryIPs protocol ready ' +
+      'service serviceKey serving slice sourceRanges takenAt terminating uid version zone zoneHints',
+  );
+});
