@@ -1,5 +1,6 @@
-// Carries rtnetlink messages. What is in them is the caller's business.
+// Carries netlink messages. What is in them is the caller's business.
 #include <cstring>
+#include <mutex>
 
 #include <linux/netlink.h>
 #include <sys/socket.h>
@@ -9,29 +10,37 @@
 namespace holdfast {
 namespace {
 
-Descriptor openNetlink(uint32_t groups) {
-  Descriptor netlink(
-      check(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE), "open netlink"));
+constexpr int socketBufferBytes = 4 << 20;
+
+Descriptor openNetlink(int protocol, uint32_t groups) {
+  Descriptor netlink(check(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, protocol), "open netlink"));
   int on = 1;
   for (int option : {NETLINK_EXT_ACK, NETLINK_CAP_ACK, NETLINK_GET_STRICT_CHK})
     check(setsockopt(netlink.get(), SOL_NETLINK, option, &on, sizeof(on)), "set up netlink");
+  // Without the privilege these fail, and the defaults do for all that is allowed then.
+  for (int option : {SO_SNDBUFFORCE, SO_RCVBUFFORCE})
+    setsockopt(netlink.get(), SOL_SOCKET, option, &socketBufferBytes, sizeof(socketBufferBytes));
   sockaddr_nl address{.nl_family = AF_NETLINK, .nl_pad = 0, .nl_pid = 0, .nl_groups = groups};
   check(bind(netlink.get(), reinterpret_cast<sockaddr *>(&address), sizeof(address)),
         "bind netlink");
   return netlink;
 }
 
-// Appends one datagram, and says whether it ends the answer.
-bool receive(int netlink, Bytes &answer) {
+// Appends one datagram. Returns false, with errno set, if there is none.
+bool receive(int netlink, Bytes &bytes, int flags) {
   // The kernel sizes a dump's datagrams by the largest read so far, up to this.
   constexpr ssize_t roomy = 32768;
-  ssize_t size =
-      check(TEMP_FAILURE_RETRY(recv(netlink, nullptr, 0, MSG_PEEK | MSG_TRUNC)), "read netlink");
-  size_t offset = answer.size();
-  answer.resize(offset + std::max(size, roomy));
-  size = check(recv(netlink, &answer[offset], answer.size() - offset, 0), "read netlink");
-  answer.resize(offset + NLMSG_ALIGN(size));
+  ssize_t size = TEMP_FAILURE_RETRY(recv(netlink, nullptr, 0, flags | MSG_PEEK | MSG_TRUNC));
+  if (size < 0)
+    return false;
+  size_t offset = bytes.size();
+  bytes.resize(offset + std::max(size, roomy));
+  size = recv(netlink, &bytes[offset], bytes.size() - offset, flags);
+  bytes.resize(offset + NLMSG_ALIGN(std::max<ssize_t>(size, 0)));
+  return size >= 0;
+}
 
+bool endsAnswer(const Bytes &answer, size_t offset) {
   for (nlmsghdr header{}; offset + sizeof(header) <= answer.size();) {
     std::memcpy(&header, &answer[offset], sizeof(header));
     if (header.nlmsg_type == NLMSG_DONE || header.nlmsg_type == NLMSG_ERROR)
@@ -42,28 +51,81 @@ bool receive(int netlink, Bytes &answer) {
 }
 
 Napi::Value netlinkRequest(Call call) {
-  auto work = [request = copyBytes(call[0])] {
-    Descriptor netlink = openNetlink(0);
+  auto work = [protocol = toInt(call[0]), request = copyBytes(call[1])] {
+    Descriptor netlink = openNetlink(protocol, 0);
     check(send(netlink.get(), request.data(), request.size(), 0), "write netlink");
     Bytes answer;
-    while (!receive(netlink.get(), answer)) {
+    for (size_t offset = 0; !endsAnswer(answer, offset);) {
+      offset = answer.size();
+      if (!receive(netlink.get(), answer, 0))
+        throw SystemError{"read netlink", errno};
     }
     return answer;
   };
   return inBackground(call.Env(), std::move(work), toBuffer);
 }
 
+Napi::Value netlinkOpen(Call call) {
+  Descriptor netlink = openNetlink(toInt(call[0]), 0);
+  sockaddr_nl address{};
+  socklen_t size = sizeof(address);
+  check(getsockname(netlink.get(), reinterpret_cast<sockaddr *>(&address), &size), "name netlink");
+  auto result = Napi::Object::New(call.Env());
+  result["portId"] = address.nl_pid;
+  result["fd"] = netlink.release();
+  return result;
+}
+
+// The kernel handles a request inside send(), so every answer is waiting when that returns.
+Napi::Value netlinkExchange(Call call) {
+  int netlink = toInt(call[0]);
+  auto request = viewBytes(call[1]);
+  check(send(netlink, request.data(), request.size(), 0), "write netlink");
+  Bytes answer;
+  while (receive(netlink, answer, MSG_DONTWAIT) || errno == ENOBUFS) {
+  }
+  return toBuffer(call.Env(), answer);
+}
+
+// Events on their way from the watching thread to the event loop.
+class Inbox {
+public:
+  void fill(int netlink) {
+    std::lock_guard lock(mutex_);
+    for (;;) {
+      bool received = receive(netlink, events_, MSG_DONTWAIT);
+      if (!received && errno != ENOBUFS)
+        return;
+      if (!received || events_.size() > socketBufferBytes) {
+        overrun_ = true;
+        events_.clear();
+      }
+    }
+  }
+
+  Napi::Value take(Napi::Env env) {
+    std::lock_guard lock(mutex_);
+    Bytes events = std::exchange(events_, {});
+    return std::exchange(overrun_, false) ? env.Undefined() : toBuffer(env, events);
+  }
+
+private:
+  std::mutex mutex_;
+  Bytes events_;
+  bool overrun_ = false;
+};
+
 Napi::Value netlinkWatch(Call call) {
-  auto netlink = std::make_shared<Descriptor>(openNetlink(toUint(call[0])));
+  auto netlink = std::make_shared<Descriptor>(openNetlink(toInt(call[0]), toUint(call[1])));
+  auto inbox = std::make_shared<Inbox>();
   // With a queue of one, a burst of events makes one call.
   auto notify =
-      Napi::ThreadSafeFunction::New(call.Env(), call[1].As<Napi::Function>(), "netlink", 1, 1);
-  auto thread = std::make_shared<Thread>([netlink, notify](const Thread &self) {
+      Napi::ThreadSafeFunction::New(call.Env(), call[2].As<Napi::Function>(), "netlink", 1, 1);
+  auto deliver = [inbox](Napi::Env env, Napi::Function changed) { changed({inbox->take(env)}); };
+  auto thread = std::make_shared<Thread>([netlink, inbox, notify, deliver](const Thread &self) {
     while (self.wait(netlink->get(), -1)) {
-      // An overrun is one more sign that something has changed.
-      while (recv(netlink->get(), nullptr, 0, MSG_DONTWAIT | MSG_TRUNC) >= 0 || errno == ENOBUFS) {
-      }
-      if (notify.NonBlockingCall() == napi_closing)
+      inbox->fill(netlink->get());
+      if (notify.NonBlockingCall(deliver) == napi_closing)
         return;
     }
     notify.Release();
@@ -75,6 +137,8 @@ Napi::Value netlinkWatch(Call call) {
 
 void defineNetlink(Napi::Object exports) {
   define(exports, "netlinkRequest", netlinkRequest);
+  define(exports, "netlinkOpen", netlinkOpen);
+  define(exports, "netlinkExchange", netlinkExchange);
   define(exports, "netlinkWatch", netlinkWatch);
 }
 

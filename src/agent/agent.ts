@@ -8,6 +8,7 @@ import { Health } from '../health/health.ts';
 import { log } from '../log.ts';
 import type { Locality } from '../model/endpoints.ts';
 import type { ProxiedPort } from '../model/proxied-port.ts';
+import { NatChooser } from '../nat/chooser.ts';
 import type { Source } from '../kube/source.ts';
 import type { ClusterStore } from '../kube/store.ts';
 import { DriftWatch } from '../sync/drift.ts';
@@ -34,6 +35,7 @@ export class Agent {
   readonly health: Health;
   readonly reconciler: Reconciler;
   readonly drift: DriftWatch;
+  readonly nat: NatChooser;
   readonly #probe: Probe;
   #here: Locality;
 
@@ -52,6 +54,7 @@ export class Agent {
       syncStarted: (scope) => this.health.syncStarted(scope),
     });
     this.drift = new DriftWatch({ ...parts, reconciler: this.reconciler });
+    this.nat = new NatChooser(parts);
     registerTableMetrics(registry, this.reconciler, limit);
 
     store.on('node', () => void this.#followNode());
@@ -63,6 +66,7 @@ export class Agent {
     const { store, datapath } = this.parts;
     if (!this.reconciler.hasSynced) await once(this.reconciler, 'synced');
     await this.#followNode();
+    await this.nat.start(signal);
     await datapath.attach();
 
     log.info(

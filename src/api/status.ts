@@ -5,7 +5,7 @@ import { TABLES } from '../sync/plan/entries.ts';
 import { VERSION } from '../version.ts';
 import { type GetStatusResponse, GetStatusResponseSchema } from './gen/holdfast/v1/status_pb.ts';
 
-export function statusOf({ parts, health, reconciler, drift }: Agent): GetStatusResponse {
+export function statusOf({ parts, health, reconciler, drift, nat }: Agent): GetStatusResponse {
   const { config, store, source, datapath, tables } = parts;
   const problems = health.problems();
   const { ageMs, ...sourceStatus } = source.status();
@@ -42,6 +42,7 @@ export function statusOf({ parts, health, reconciler, drift }: Agent): GetStatus
       })),
       flows: countFlows(datapath.tables),
     },
+    nat: nat.status(),
     tables: TABLES.map((name) => ({
       name,
       entries: used[name],

@@ -30,6 +30,9 @@ export type LocalDetector =
   | { readonly mode: 'BridgeInterface'; readonly bridge: string }
   | { readonly mode: 'InterfaceNamePrefix'; readonly prefix: string };
 
+/** What rewrites a Service's packets, once BPF has selected the backend. */
+export type NatMode = 'bpf' | 'netfilter';
+
 /** Idle limits for flows, in seconds, with defaults applied. */
 export interface FlowTimeouts {
   readonly tcpEstablished: number;
@@ -60,6 +63,8 @@ export interface AgentConfig {
   readonly nodePortAddresses: 'primary' | readonly Cidr[];
   readonly localhostNodePorts: boolean;
   readonly masqueradeAll: boolean;
+  /** The bit of the packet mark that asks netfilter NAT to masquerade. */
+  readonly masqueradeBit: number;
   readonly preferSameNode: boolean;
   /** These two are for Services whose annotations do not say. */
   readonly algorithm: Algorithm;
@@ -79,6 +84,7 @@ export interface AgentConfig {
   /** Undefined means the root of the cgroup2 mount. */
   readonly cgroupRoot: string | undefined;
   readonly stateDir: string;
+  readonly nat: NatMode | 'auto';
   readonly socketLb: 'auto' | 'host' | 'all';
   readonly shortCut: boolean;
   readonly xdp: 'off' | 'native' | 'generic';

@@ -26,6 +26,11 @@ const OWN_FLAGS = {
     default: '/var/lib/holdfast',
     help: 'Where the snapshot for starting without the API server is kept',
   },
+  nat: {
+    type: oneOf('auto', 'bpf', 'netfilter'),
+    default: 'auto',
+    help: 'What translates Service traffic. With auto, BPF does, unless a firewall, policy engine or IPsec on the node needs netfilter to',
+  },
   'socket-lb': {
     type: oneOf('auto', 'host', 'all'),
     default: 'auto',

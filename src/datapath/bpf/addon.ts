@@ -112,9 +112,17 @@ interface Addon {
   attachedPrograms(target: number, attachType: number): Promise<number[]>;
 
   /** Sends one message, and returns all messages up to and including the one that ends the answer. */
-  netlinkRequest(message: Buffer): Promise<Buffer>;
-  /** Calls back after one or more events in these groups, or after losing some. */
-  netlinkWatch(groups: number, changed: () => void): Stop;
+  netlinkRequest(protocol: number, message: Buffer): Promise<Buffer>;
+  /** Events carry the `portId` of the socket whose request caused them. */
+  netlinkOpen(protocol: number): { fd: number; portId: number };
+  /** Sends any number of messages on the calling thread, and returns all that was answered. */
+  netlinkExchange(fd: number, messages: Buffer): Buffer;
+  /** Calls back with the events in these groups, end to end, or with undefined if some were lost. */
+  netlinkWatch(
+    protocol: number,
+    groups: number,
+    changed: (events: Buffer | undefined) => void,
+  ): Stop;
 
   pin(fd: number, path: string): void;
   openPin(path: string): number;

@@ -1,7 +1,7 @@
 import { totalmem } from 'node:os';
 import { isDeepStrictEqual } from 'node:util';
 import type { Registry } from 'prom-client';
-import type { AgentConfig } from '../../config/agent-config.ts';
+import type { AgentConfig, NatMode } from '../../config/agent-config.ts';
 import { log } from '../../log.ts';
 import { Findings } from '../attach/findings.ts';
 import { Follower } from '../attach/follower.ts';
@@ -51,6 +51,7 @@ export class Datapath {
   readonly #stops: Stop[] = [];
   #stopHeartbeat: Stop | undefined;
   #facts: NodeFacts;
+  #natMode: NatMode = 'bpf';
   #adopted = false;
   #attached = false;
   #mayGrowFlowsAt = 0;
@@ -125,6 +126,16 @@ export class Datapath {
   async setNode({ primaryIPs, podCIDRs }: NodeFacts): Promise<void> {
     if (isDeepStrictEqual(this.#facts, { primaryIPs, podCIDRs })) return;
     this.#facts = { primaryIPs, podCIDRs };
+    if (this.#attached) await this.#follow();
+  }
+
+  get natMode(): NatMode {
+    return this.#natMode;
+  }
+
+  /** New connections are translated this way from now on. Open ones stay as they are. */
+  async setNatMode(mode: NatMode): Promise<void> {
+    this.#natMode = mode;
     if (this.#attached) await this.#follow();
   }
 

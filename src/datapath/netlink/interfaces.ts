@@ -2,7 +2,7 @@
 import type { Interface, InterfaceAddress } from '../attach/network.ts';
 import { addon, type Stop } from '../bpf/addon.ts';
 import { encode, s32, struct, u16, u32, u8 } from '../maps/codec.ts';
-import { AF_INET, AF_INET6, attribute, Attributes } from './message.ts';
+import { AF_INET, AF_INET6, attribute, Attributes, NETLINK_ROUTE } from './message.ts';
 import { dump, request } from './request.ts';
 
 const RTM = { GETLINK: 18, SETLINK: 19, GETADDR: 22 };
@@ -79,7 +79,11 @@ export async function listAddresses(): Promise<InterfaceAddress[]> {
 }
 
 export function watchInterfaces(changed: () => void): Stop {
-  return addon.netlinkWatch(RTMGRP.LINK | RTMGRP.IPV4_IFADDR | RTMGRP.IPV6_IFADDR, changed);
+  return addon.netlinkWatch(
+    NETLINK_ROUTE,
+    RTMGRP.LINK | RTMGRP.IPV4_IFADDR | RTMGRP.IPV6_IFADDR,
+    changed,
+  );
 }
 
 /** Sets `accept_local` by netlink, because a container's /proc/sys is often read-only. */

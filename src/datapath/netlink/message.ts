@@ -3,6 +3,10 @@ import { getSystemErrorMap } from 'node:util';
 import { type Address, addressBytes, familyOf, readAddress } from '../../net/address.ts';
 import { encode, s32, u16, u32 } from '../maps/codec.ts';
 
+export const NETLINK_ROUTE = 0;
+export const NETLINK_XFRM = 6;
+export const NETLINK_NETFILTER = 12;
+
 export const AF_INET = 2;
 export const AF_INET6 = 10;
 
@@ -16,6 +20,7 @@ const NLM_F_DUMP_INTR = 0x10;
 const NLMSG_ERROR = 2;
 const NLMSG_DONE = 3;
 const NLMSGERR_ATTR_MSG = 1;
+const NLA_F_NESTED = 0x8000;
 const NLA_TYPE_MASK = 0x3fff;
 const HEADER_BYTES = 16;
 const ATTRIBUTE_HEADER_BYTES = 4;
@@ -37,6 +42,11 @@ export function attribute(type: number, value: number | string | Buffer | Buffer
   return Buffer.concat([encode(u16, length), encode(u16, type), payload], align(length));
 }
 
+/** Netfilter insists on the flag that marks nested attributes. */
+export function nested(type: number, ...attributes: Buffer[]): Buffer {
+  return attribute(type | NLA_F_NESTED, attributes);
+}
+
 function payloadOf(value: number | string | Buffer | Buffer[]): Buffer {
   if (typeof value === 'number') return encode(u32, value);
   if (typeof value === 'string') return Buffer.from(`${value}\0`);
@@ -55,15 +65,29 @@ export class Attributes {
   }
 
   bytes(type: number): Buffer | undefined {
+    for (const [each, payload] of this) if (each === type) return payload;
+    return undefined;
+  }
+
+  *[Symbol.iterator](): Generator<[type: number, payload: Buffer]> {
     const bytes = this.#bytes;
     for (let at = 0; at + ATTRIBUTE_HEADER_BYTES <= bytes.length;) {
       const length = Math.max(u16.read(bytes, at), ATTRIBUTE_HEADER_BYTES);
-      if ((u16.read(bytes, at + 2) & NLA_TYPE_MASK) === type) {
-        return bytes.subarray(at + ATTRIBUTE_HEADER_BYTES, at + length);
-      }
+      const type = u16.read(bytes, at + 2) & NLA_TYPE_MASK;
+      yield [type, bytes.subarray(at + ATTRIBUTE_HEADER_BYTES, at + length)];
       at += align(length);
     }
-    return undefined;
+  }
+
+  /** The elements of a list, each of which is nested attributes. */
+  list(type: number): Attributes[] {
+    return [...this.nested(type)].map(([, payload]) => new Attributes(payload));
+  }
+
+  /** Netfilter's numbers are big-endian. */
+  bigEndian(type: number): number | undefined {
+    const bytes = this.bytes(type);
+    return bytes?.readUIntBE(0, bytes.length);
   }
 
   integer(type: number): number | undefined {
@@ -86,6 +110,27 @@ export class Attributes {
   }
 }
 
+export interface Message {
+  readonly type: number;
+  readonly flags: number;
+  /** In an event, the socket whose request caused it. */
+  readonly portId: number;
+  readonly payload: Buffer;
+}
+
+export function* messagesIn(bytes: Buffer): Generator<Message> {
+  for (let at = 0; at < bytes.length;) {
+    const length = Math.max(u32.read(bytes, at), HEADER_BYTES);
+    yield {
+      type: u16.read(bytes, at + 4),
+      flags: u16.read(bytes, at + 6),
+      portId: u32.read(bytes, at + 12),
+      payload: bytes.subarray(at + HEADER_BYTES, at + length),
+    };
+    at += align(length);
+  }
+}
+
 export interface Answer {
   /** Each message without its netlink header. */
   readonly payloads: Buffer[];
@@ -97,15 +142,11 @@ export interface Answer {
 export function parseAnswer(bytes: Buffer): Answer {
   const payloads = [];
   let interrupted = false;
-  for (let at = 0; at < bytes.length;) {
-    const length = Math.max(u32.read(bytes, at), HEADER_BYTES);
-    const type = u16.read(bytes, at + 4);
-    const payload = bytes.subarray(at + HEADER_BYTES, at + length);
-    interrupted ||= (u16.read(bytes, at + 6) & NLM_F_DUMP_INTR) !== 0;
+  for (const { type, flags, payload } of messagesIn(bytes)) {
+    interrupted ||= (flags & NLM_F_DUMP_INTR) !== 0;
     if (type === NLMSG_ERROR) checkStatus(payload, 4 + HEADER_BYTES);
     else if (type === NLMSG_DONE) checkStatus(payload, 4);
     else payloads.push(payload);
-    at += align(length);
   }
   return { payloads, interrupted };
 }

@@ -15,7 +15,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file holdfast/v1/status.proto.
  */
 export const file_holdfast_v1_status: GenFile = /*@__PURE__*/
-  fileDesc("Chhob2xkZmFzdC92MS9zdGF0dXMucHJvdG8SC2hvbGRmYXN0LnYxIhIKEEdldFN0YXR1c1JlcXVlc3Qi+wEKEUdldFN0YXR1c1Jlc3BvbnNlEg8KB3ZlcnNpb24YASABKAkSDAoEbm9kZRgCIAEoCRINCgVyZWFkeRgDIAEoCBIQCghwcm9ibGVtcxgEIAMoCRIpCgZzb3VyY2UYBSABKAsyGS5ob2xkZmFzdC52MS5Tb3VyY2VTdGF0dXMSJQoEc3luYxgGIAEoCzIXLmhvbGRmYXN0LnYxLlN5bmNTdGF0dXMSLQoIZGF0YXBhdGgYByABKAsyGy5ob2xkZmFzdC52MS5EYXRhcGF0aFN0YXR1cxIlCgZ0YWJsZXMYCCADKAsyFS5ob2xkZmFzdC52MS5UYWJsZVVzZSKRAQoMU291cmNlU3RhdHVzEgwKBGtpbmQYASABKAkSEAoIbG9jYXRpb24YAiABKAkSGAoLYWdlX3NlY29uZHMYAyABKAFIAIgBARINCgVzdGFsZRgEIAEoCBISCgpsYXN0X2Vycm9yGAUgASgJEhQKDGNvbXBsZXRlbmVzcxgGIAEoCUIOCgxfYWdlX3NlY29uZHMibgoKU3luY1N0YXR1cxINCgVzdGF0ZRgBIAEoCRIQCghzZXJ2aWNlcxgCIAEoDRIeChZzZXJ2aWNlc193aXRoX3dhcm5pbmdzGAMgASgNEg4KBndyaXRlcxgEIAEoBBIPCgdyZXBhaXJzGAUgASgEIrQBCg5EYXRhcGF0aFN0YXR1cxIQCghhdHRhY2hlZBgBIAEoCBIPCgdhZG9wdGVkGAIgASgIEg0KBWJ1aWxkGAMgASgJEg4KBmxheW91dBgEIAEoDRIsCgthdHRhY2htZW50cxgFIAMoCzIXLmhvbGRmYXN0LnYxLkF0dGFjaG1lbnQSEAoId2FybmluZ3MYBiADKAkSDQoFZmxvd3MYByABKA0SEQoJbWF4X2Zsb3dzGAggASgNIkAKCkF0dGFjaG1lbnQSDwoHcHJvZ3JhbRgBIAEoCRIRCgltZWNoYW5pc20YAiABKAkSDgoGdGFyZ2V0GAMgASgJIkoKCFRhYmxlVXNlEgwKBG5hbWUYASABKAkSDwoHZW50cmllcxgCIAEoDRIQCghjYXBhY2l0eRgDIAEoDRINCgVsaW1pdBgEIAEoDSLsAQoHU2VydmljZRIMCgRuYW1lGAEgASgJEh8KF2ludGVybmFsX3RyYWZmaWNfcG9saWN5GAIgASgJEh8KF2V4dGVybmFsX3RyYWZmaWNfcG9saWN5GAMgASgJEhgKEGFmZmluaXR5X3NlY29uZHMYBCABKA0SIAoFcG9ydHMYBSADKAsyES5ob2xkZmFzdC52MS5Qb3J0EiYKCHdhcm5pbmdzGAYgAygLMhQuaG9sZGZhc3QudjEuV2FybmluZxIRCglhbGdvcml0aG0YByABKAkSGgoSc2tpcF9kZWFkX2JhY2tlbmRzGAggASgIIq0BCgRQb3J0EgwKBG5hbWUYASABKAkSEAoIcHJvdG9jb2wYAiABKAkSDgoGZmFtaWx5GAMgASgJEgoKAmlkGAQgASgJEigKCWZyb250ZW5kcxgFIAMoCzIVLmhvbGRmYXN0LnYxLkZyb250ZW5kEhUKDXNvdXJjZV9yYW5nZXMYBiADKAkSKAoJZW5kcG9pbnRzGAcgAygLMhUuaG9sZGZhc3QudjEuRW5kcG9pbnQiSAoIRnJvbnRlbmQSDAoEa2luZBgBIAEoCRIPCgdhZGRyZXNzGAIgASgJEgwKBHBvcnQYAyABKA0SDwoHbG9zdF90bxgEIAEoCSLOAQoIRW5kcG9pbnQSDwoHYWRkcmVzcxgBIAEoCRIMCgRwb3J0GAIgASgNEgwKBG5vZGUYAyABKAkSJgoHY2x1c3RlchgEIAEoCzIVLmhvbGRmYXN0LnYxLlN0YW5kaW5nEiQKBWxvY2FsGAUgASgLMhUuaG9sZGZhc3QudjEuU3RhbmRpbmcSDgoGd2VpZ2h0GAYgASgNEg0KBW1vdmVzGAcgASgEEhgKC2Nvbm5lY3Rpb25zGAggASgNSACIAQFCDgoMX2Nvbm5lY3Rpb25zIkEKCFN0YW5kaW5nEhAKCGluY2x1ZGVkGAEgASgIEg4KBnJlYXNvbhgCIAEoCRITCgtza2lwcGVkX2ZvchgDIAEoCSIoCgdXYXJuaW5nEgwKBGtpbmQYASABKAkSDwoHbWVzc2FnZRgCIAEoCSJ8ChNMaXN0U2VydmljZXNSZXF1ZXN0EhEKCW5hbWVzcGFjZRgBIAEoCRIPCgdhZGRyZXNzGAIgASgJEhoKEm9ubHlfd2l0aF93YXJuaW5ncxgDIAEoCBIRCglwYWdlX3NpemUYBCABKA0SEgoKcGFnZV90b2tlbhgFIAEoCSJXChRMaXN0U2VydmljZXNSZXNwb25zZRImCghzZXJ2aWNlcxgBIAMoCzIULmhvbGRmYXN0LnYxLlNlcnZpY2USFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIiEKEUdldFNlcnZpY2VSZXF1ZXN0EgwKBG5hbWUYASABKAkiOwoSR2V0U2VydmljZVJlc3BvbnNlEiUKB3NlcnZpY2UYASABKAsyFC5ob2xkZmFzdC52MS5TZXJ2aWNlIikKFFdhdGNoU2VydmljZXNSZXF1ZXN0EhEKCW5hbWVzcGFjZRgBIAEoCSJMChVXYXRjaFNlcnZpY2VzUmVzcG9uc2USDAoEbmFtZRgBIAEoCRIlCgdzZXJ2aWNlGAIgASgLMhQuaG9sZGZhc3QudjEuU2VydmljZSJPCg5FeHBsYWluUmVxdWVzdBIPCgdhZGRyZXNzGAEgASgJEgwKBHBvcnQYAiABKA0SEAoIcHJvdG9jb2wYAyABKAkSDAoEZnJvbRgEIAEoCSKIAQoPRXhwbGFpblJlc3BvbnNlEg8KB3ZlcmRpY3QYASABKAkSDgoGcmVhc29uGAIgASgJEgwKBGZyb20YAyABKAkSDgoGb3JpZ2luGAQgASgJEiEKBW1hdGNoGAUgASgLMhIuaG9sZGZhc3QudjEuTWF0Y2gSEwoLZGlmZmVyZW5jZXMYBiADKAkiqQIKBU1hdGNoEg8KB3NlcnZpY2UYASABKAkSEQoJcG9ydF9uYW1lGAIgASgJEicKCGZyb250ZW5kGAMgASgLMhUuaG9sZGZhc3QudjEuRnJvbnRlbmQSDgoGcG9saWN5GAQgASgJEhUKDXBvbGljeV9yZWFzb24YBSABKAkSEgoKbWFzcXVlcmFkZRgGIAEoCBIZChFtYXNxdWVyYWRlX3JlYXNvbhgHIAEoCRImCgllbmRwb2ludHMYCCADKAsyEy5ob2xkZmFzdC52MS5DaG9pY2USJgoId2FybmluZ3MYCSADKAsyFC5ob2xkZmFzdC52MS5XYXJuaW5nEhEKCWFsZ29yaXRobRgKIAEoCRIaChJza2lwX2RlYWRfYmFja2VuZHMYCyABKAgi1wEKBkNob2ljZRIPCgdhZGRyZXNzGAEgASgJEgwKBHBvcnQYAiABKA0SDAoEbm9kZRgDIAEoCRInCghzdGFuZGluZxgEIAEoCzIVLmhvbGRmYXN0LnYxLlN0YW5kaW5nEhIKCm1hc3F1ZXJhZGUYBSABKAgSDgoGd2VpZ2h0GAYgASgNEg0KBW1vdmVzGAcgASgEEhgKC2Nvbm5lY3Rpb25zGAggASgNSACIAQESGgoSYW5zd2Vyc19tYXlfYnlwYXNzGAkgASgIQg4KDF9jb25uZWN0aW9ucyJkCg1UcmFmZmljRmlsdGVyEg8KB3NlcnZpY2UYASABKAkSEQoJbmFtZXNwYWNlGAIgASgJEhAKCHByb3RvY29sGAMgASgJEg8KB2FkZHJlc3MYBCABKAkSDAoEcG9ydBgFIAEoDSIuCg1Tb2NrZXRBZGRyZXNzEg8KB2FkZHJlc3MYASABKAkSDAoEcG9ydBgCIAEoDSLLAQoMQ29udmVyc2F0aW9uEg8KB3NlcnZpY2UYASABKAkSEQoJcG9ydF9uYW1lGAIgASgJEhAKCHByb3RvY29sGAMgASgJEioKBmNsaWVudBgEIAEoCzIaLmhvbGRmYXN0LnYxLlNvY2tldEFkZHJlc3MSLAoIZnJvbnRlbmQYBSABKAsyGi5ob2xkZmFzdC52MS5Tb2NrZXRBZGRyZXNzEisKB2JhY2tlbmQYBiABKAsyGi5ob2xkZmFzdC52MS5Tb2NrZXRBZGRyZXNzIj4KEExpc3RGbG93c1JlcXVlc3QSKgoGZmlsdGVyGAEgASgLMhouaG9sZGZhc3QudjEuVHJhZmZpY0ZpbHRlciI1ChFMaXN0Rmxvd3NSZXNwb25zZRIgCgVmbG93cxgBIAMoCzIRLmhvbGRmYXN0LnYxLkZsb3cimAEKBEZsb3cSLwoMY29udmVyc2F0aW9uGAEgASgLMhkuaG9sZGZhc3QudjEuQ29udmVyc2F0aW9uEisKB3NlZW5fYXMYAiABKAsyGi5ob2xkZmFzdC52MS5Tb2NrZXRBZGRyZXNzEg0KBXN0YXRlGAMgASgJEg0KBWZsYWdzGAQgAygJEhQKDGlkbGVfc2Vjb25kcxgFIAEoDSJOCgxUcmFjZVJlcXVlc3QSKgoGZmlsdGVyGAEgASgLMhouaG9sZGZhc3QudjEuVHJhZmZpY0ZpbHRlchISCgpvbmx5X2Ryb3BzGAIgASgIIl4KDVRyYWNlUmVzcG9uc2USJwoGZXZlbnRzGAEgAygLMhcuaG9sZGZhc3QudjEuVHJhY2VFdmVudBIMCgRsb3N0GAIgASgEEhYKDnBhdXNlZF9zZWNvbmRzGAMgASgBIlwKClRyYWNlRXZlbnQSDAoEdGltZRgBIAEoCRIPCgdvdXRjb21lGAIgASgJEi8KDGNvbnZlcnNhdGlvbhgDIAEoCzIZLmhvbGRmYXN0LnYxLkNvbnZlcnNhdGlvbjKvBAoNU3RhdHVzU2VydmljZRJKCglHZXRTdGF0dXMSHS5ob2xkZmFzdC52MS5HZXRTdGF0dXNSZXF1ZXN0Gh4uaG9sZGZhc3QudjEuR2V0U3RhdHVzUmVzcG9uc2USUwoMTGlzdFNlcnZpY2VzEiAuaG9sZGZhc3QudjEuTGlzdFNlcnZpY2VzUmVxdWVzdBohLmhvbGRmYXN0LnYxLkxpc3RTZXJ2aWNlc1Jlc3BvbnNlEk0KCkdldFNlcnZpY2USHi5ob2xkZmFzdC52MS5HZXRTZXJ2aWNlUmVxdWVzdBofLmhvbGRmYXN0LnYxLkdldFNlcnZpY2VSZXNwb25zZRJECgdFeHBsYWluEhsuaG9sZGZhc3QudjEuRXhwbGFpblJlcXVlc3QaHC5ob2xkZmFzdC52MS5FeHBsYWluUmVzcG9uc2USWAoNV2F0Y2hTZXJ2aWNlcxIhLmhvbGRmYXN0LnYxLldhdGNoU2VydmljZXNSZXF1ZXN0GiIuaG9sZGZhc3QudjEuV2F0Y2hTZXJ2aWNlc1Jlc3BvbnNlMAESTAoJTGlzdEZsb3dzEh0uaG9sZGZhc3QudjEuTGlzdEZsb3dzUmVxdWVzdBoeLmhvbGRmYXN0LnYxLkxpc3RGbG93c1Jlc3BvbnNlMAESQAoFVHJhY2USGS5ob2xkZmFzdC52MS5UcmFjZVJlcXVlc3QaGi5ob2xkZmFzdC52MS5UcmFjZVJlc3BvbnNlMAFiBnByb3RvMw");
+  fileDesc("Chhob2xkZmFzdC92MS9zdGF0dXMucHJvdG8SC2hvbGRmYXN0LnYxIhIKEEdldFN0YXR1c1JlcXVlc3QioAIKEUdldFN0YXR1c1Jlc3BvbnNlEg8KB3ZlcnNpb24YASABKAkSDAoEbm9kZRgCIAEoCRINCgVyZWFkeRgDIAEoCBIQCghwcm9ibGVtcxgEIAMoCRIpCgZzb3VyY2UYBSABKAsyGS5ob2xkZmFzdC52MS5Tb3VyY2VTdGF0dXMSJQoEc3luYxgGIAEoCzIXLmhvbGRmYXN0LnYxLlN5bmNTdGF0dXMSLQoIZGF0YXBhdGgYByABKAsyGy5ob2xkZmFzdC52MS5EYXRhcGF0aFN0YXR1cxIlCgZ0YWJsZXMYCCADKAsyFS5ob2xkZmFzdC52MS5UYWJsZVVzZRIjCgNuYXQYCSABKAsyFi5ob2xkZmFzdC52MS5OYXRTdGF0dXMiOwoJTmF0U3RhdHVzEgwKBG1vZGUYASABKAkSDwoHc2V0dGluZxgCIAEoCRIPCgdyZWFzb25zGAMgAygJIpEBCgxTb3VyY2VTdGF0dXMSDAoEa2luZBgBIAEoCRIQCghsb2NhdGlvbhgCIAEoCRIYCgthZ2Vfc2Vjb25kcxgDIAEoAUgAiAEBEg0KBXN0YWxlGAQgASgIEhIKCmxhc3RfZXJyb3IYBSABKAkSFAoMY29tcGxldGVuZXNzGAYgASgJQg4KDF9hZ2Vfc2Vjb25kcyJuCgpTeW5jU3RhdHVzEg0KBXN0YXRlGAEgASgJEhAKCHNlcnZpY2VzGAIgASgNEh4KFnNlcnZpY2VzX3dpdGhfd2FybmluZ3MYAyABKA0SDgoGd3JpdGVzGAQgASgEEg8KB3JlcGFpcnMYBSABKAQitAEKDkRhdGFwYXRoU3RhdHVzEhAKCGF0dGFjaGVkGAEgASgIEg8KB2Fkb3B0ZWQYAiABKAgSDQoFYnVpbGQYAyABKAkSDgoGbGF5b3V0GAQgASgNEiwKC2F0dGFjaG1lbnRzGAUgAygLMhcuaG9sZGZhc3QudjEuQXR0YWNobWVudBIQCgh3YXJuaW5ncxgGIAMoCRINCgVmbG93cxgHIAEoDRIRCgltYXhfZmxvd3MYCCABKA0iQAoKQXR0YWNobWVudBIPCgdwcm9ncmFtGAEgASgJEhEKCW1lY2hhbmlzbRgCIAEoCRIOCgZ0YXJnZXQYAyABKAkiSgoIVGFibGVVc2USDAoEbmFtZRgBIAEoCRIPCgdlbnRyaWVzGAIgASgNEhAKCGNhcGFjaXR5GAMgASgNEg0KBWxpbWl0GAQgASgNIuwBCgdTZXJ2aWNlEgwKBG5hbWUYASABKAkSHwoXaW50ZXJuYWxfdHJhZmZpY19wb2xpY3kYAiABKAkSHwoXZXh0ZXJuYWxfdHJhZmZpY19wb2xpY3kYAyABKAkSGAoQYWZmaW5pdHlfc2Vjb25kcxgEIAEoDRIgCgVwb3J0cxgFIAMoCzIRLmhvbGRmYXN0LnYxLlBvcnQSJgoId2FybmluZ3MYBiADKAsyFC5ob2xkZmFzdC52MS5XYXJuaW5nEhEKCWFsZ29yaXRobRgHIAEoCRIaChJza2lwX2RlYWRfYmFja2VuZHMYCCABKAgirQEKBFBvcnQSDAoEbmFtZRgBIAEoCRIQCghwcm90b2NvbBgCIAEoCRIOCgZmYW1pbHkYAyABKAkSCgoCaWQYBCABKAkSKAoJZnJvbnRlbmRzGAUgAygLMhUuaG9sZGZhc3QudjEuRnJvbnRlbmQSFQoNc291cmNlX3JhbmdlcxgGIAMoCRIoCgllbmRwb2ludHMYByADKAsyFS5ob2xkZmFzdC52MS5FbmRwb2ludCJICghGcm9udGVuZBIMCgRraW5kGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSDAoEcG9ydBgDIAEoDRIPCgdsb3N0X3RvGAQgASgJIs4BCghFbmRwb2ludBIPCgdhZGRyZXNzGAEgASgJEgwKBHBvcnQYAiABKA0SDAoEbm9kZRgDIAEoCRImCgdjbHVzdGVyGAQgASgLMhUuaG9sZGZhc3QudjEuU3RhbmRpbmcSJAoFbG9jYWwYBSABKAsyFS5ob2xkZmFzdC52MS5TdGFuZGluZxIOCgZ3ZWlnaHQYBiABKA0SDQoFbW92ZXMYByABKAQSGAoLY29ubmVjdGlvbnMYCCABKA1IAIgBAUIOCgxfY29ubmVjdGlvbnMiQQoIU3RhbmRpbmcSEAoIaW5jbHVkZWQYASABKAgSDgoGcmVhc29uGAIgASgJEhMKC3NraXBwZWRfZm9yGAMgASgJIigKB1dhcm5pbmcSDAoEa2luZBgBIAEoCRIPCgdtZXNzYWdlGAIgASgJInwKE0xpc3RTZXJ2aWNlc1JlcXVlc3QSEQoJbmFtZXNwYWNlGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSGgoSb25seV93aXRoX3dhcm5pbmdzGAMgASgIEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJIlcKFExpc3RTZXJ2aWNlc1Jlc3BvbnNlEiYKCHNlcnZpY2VzGAEgAygLMhQuaG9sZGZhc3QudjEuU2VydmljZRIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiIQoRR2V0U2VydmljZVJlcXVlc3QSDAoEbmFtZRgBIAEoCSI7ChJHZXRTZXJ2aWNlUmVzcG9uc2USJQoHc2VydmljZRgBIAEoCzIULmhvbGRmYXN0LnYxLlNlcnZpY2UiKQoUV2F0Y2hTZXJ2aWNlc1JlcXVlc3QSEQoJbmFtZXNwYWNlGAEgASgJIkwKFVdhdGNoU2VydmljZXNSZXNwb25zZRIMCgRuYW1lGAEgASgJEiUKB3NlcnZpY2UYAiABKAsyFC5ob2xkZmFzdC52MS5TZXJ2aWNlIk8KDkV4cGxhaW5SZXF1ZXN0Eg8KB2FkZHJlc3MYASABKAkSDAoEcG9ydBgCIAEoDRIQCghwcm90b2NvbBgDIAEoCRIMCgRmcm9tGAQgASgJIogBCg9FeHBsYWluUmVzcG9uc2USDwoHdmVyZGljdBgBIAEoCRIOCgZyZWFzb24YAiABKAkSDAoEZnJvbRgDIAEoCRIOCgZvcmlnaW4YBCABKAkSIQoFbWF0Y2gYBSABKAsyEi5ob2xkZmFzdC52MS5NYXRjaBITCgtkaWZmZXJlbmNlcxgGIAMoCSKpAgoFTWF0Y2gSDwoHc2VydmljZRgBIAEoCRIRCglwb3J0X25hbWUYAiABKAkSJwoIZnJvbnRlbmQYAyABKAsyFS5ob2xkZmFzdC52MS5Gcm9udGVuZBIOCgZwb2xpY3kYBCABKAkSFQoNcG9saWN5X3JlYXNvbhgFIAEoCRISCgptYXNxdWVyYWRlGAYgASgIEhkKEW1hc3F1ZXJhZGVfcmVhc29uGAcgASgJEiYKCWVuZHBvaW50cxgIIAMoCzITLmhvbGRmYXN0LnYxLkNob2ljZRImCgh3YXJuaW5ncxgJIAMoCzIULmhvbGRmYXN0LnYxLldhcm5pbmcSEQoJYWxnb3JpdGhtGAogASgJEhoKEnNraXBfZGVhZF9iYWNrZW5kcxgLIAEoCCLXAQoGQ2hvaWNlEg8KB2FkZHJlc3MYASABKAkSDAoEcG9ydBgCIAEoDRIMCgRub2RlGAMgASgJEicKCHN0YW5kaW5nGAQgASgLMhUuaG9sZGZhc3QudjEuU3RhbmRpbmcSEgoKbWFzcXVlcmFkZRgFIAEoCBIOCgZ3ZWlnaHQYBiABKA0SDQoFbW92ZXMYByABKAQSGAoLY29ubmVjdGlvbnMYCCABKA1IAIgBARIaChJhbnN3ZXJzX21heV9ieXBhc3MYCSABKAhCDgoMX2Nvbm5lY3Rpb25zImQKDVRyYWZmaWNGaWx0ZXISDwoHc2VydmljZRgBIAEoCRIRCgluYW1lc3BhY2UYAiABKAkSEAoIcHJvdG9jb2wYAyABKAkSDwoHYWRkcmVzcxgEIAEoCRIMCgRwb3J0GAUgASgNIi4KDVNvY2tldEFkZHJlc3MSDwoHYWRkcmVzcxgBIAEoCRIMCgRwb3J0GAIgASgNIssBCgxDb252ZXJzYXRpb24SDwoHc2VydmljZRgBIAEoCRIRCglwb3J0X25hbWUYAiABKAkSEAoIcHJvdG9jb2wYAyABKAkSKgoGY2xpZW50GAQgASgLMhouaG9sZGZhc3QudjEuU29ja2V0QWRkcmVzcxIsCghmcm9udGVuZBgFIAEoCzIaLmhvbGRmYXN0LnYxLlNvY2tldEFkZHJlc3MSKwoHYmFja2VuZBgGIAEoCzIaLmhvbGRmYXN0LnYxLlNvY2tldEFkZHJlc3MiPgoQTGlzdEZsb3dzUmVxdWVzdBIqCgZmaWx0ZXIYASABKAsyGi5ob2xkZmFzdC52MS5UcmFmZmljRmlsdGVyIjUKEUxpc3RGbG93c1Jlc3BvbnNlEiAKBWZsb3dzGAEgAygLMhEuaG9sZGZhc3QudjEuRmxvdyKYAQoERmxvdxIvCgxjb252ZXJzYXRpb24YASABKAsyGS5ob2xkZmFzdC52MS5Db252ZXJzYXRpb24SKwoHc2Vlbl9hcxgCIAEoCzIaLmhvbGRmYXN0LnYxLlNvY2tldEFkZHJlc3MSDQoFc3RhdGUYAyABKAkSDQoFZmxhZ3MYBCADKAkSFAoMaWRsZV9zZWNvbmRzGAUgASgNIk4KDFRyYWNlUmVxdWVzdBIqCgZmaWx0ZXIYASABKAsyGi5ob2xkZmFzdC52MS5UcmFmZmljRmlsdGVyEhIKCm9ubHlfZHJvcHMYAiABKAgiXgoNVHJhY2VSZXNwb25zZRInCgZldmVudHMYASADKAsyFy5ob2xkZmFzdC52MS5UcmFjZUV2ZW50EgwKBGxvc3QYAiABKAQSFgoOcGF1c2VkX3NlY29uZHMYAyABKAEiXAoKVHJhY2VFdmVudBIMCgR0aW1lGAEgASgJEg8KB291dGNvbWUYAiABKAkSLwoMY29udmVyc2F0aW9uGAMgASgLMhkuaG9sZGZhc3QudjEuQ29udmVyc2F0aW9uMq8ECg1TdGF0dXNTZXJ2aWNlEkoKCUdldFN0YXR1cxIdLmhvbGRmYXN0LnYxLkdldFN0YXR1c1JlcXVlc3QaHi5ob2xkZmFzdC52MS5HZXRTdGF0dXNSZXNwb25zZRJTCgxMaXN0U2VydmljZXMSIC5ob2xkZmFzdC52MS5MaXN0U2VydmljZXNSZXF1ZXN0GiEuaG9sZGZhc3QudjEuTGlzdFNlcnZpY2VzUmVzcG9uc2USTQoKR2V0U2VydmljZRIeLmhvbGRmYXN0LnYxLkdldFNlcnZpY2VSZXF1ZXN0Gh8uaG9sZGZhc3QudjEuR2V0U2VydmljZVJlc3BvbnNlEkQKB0V4cGxhaW4SGy5ob2xkZmFzdC52MS5FeHBsYWluUmVxdWVzdBocLmhvbGRmYXN0LnYxLkV4cGxhaW5SZXNwb25zZRJYCg1XYXRjaFNlcnZpY2VzEiEuaG9sZGZhc3QudjEuV2F0Y2hTZXJ2aWNlc1JlcXVlc3QaIi5ob2xkZmFzdC52MS5XYXRjaFNlcnZpY2VzUmVzcG9uc2UwARJMCglMaXN0Rmxvd3MSHS5ob2xkZmFzdC52MS5MaXN0Rmxvd3NSZXF1ZXN0Gh4uaG9sZGZhc3QudjEuTGlzdEZsb3dzUmVzcG9uc2UwARJACgVUcmFjZRIZLmhvbGRmYXN0LnYxLlRyYWNlUmVxdWVzdBoaLmhvbGRmYXN0LnYxLlRyYWNlUmVzcG9uc2UwAWIGcHJvdG8z");
 
 /**
  * @generated from message holdfast.v1.GetStatusRequest
@@ -77,6 +77,11 @@ export type GetStatusResponse = Message<"holdfast.v1.GetStatusResponse"> & {
    * @generated from field: repeated holdfast.v1.TableUse tables = 8;
    */
   tables: TableUse[];
+
+  /**
+   * @generated from field: holdfast.v1.NatStatus nat = 9;
+   */
+  nat?: NatStatus | undefined;
 };
 
 /**
@@ -85,6 +90,39 @@ export type GetStatusResponse = Message<"holdfast.v1.GetStatusResponse"> & {
  */
 export const GetStatusResponseSchema: GenMessage<GetStatusResponse> = /*@__PURE__*/
   messageDesc(file_holdfast_v1_status, 1);
+
+/**
+ * @generated from message holdfast.v1.NatStatus
+ */
+export type NatStatus = Message<"holdfast.v1.NatStatus"> & {
+  /**
+   * What translates new connections: "bpf" or "netfilter".
+   *
+   * @generated from field: string mode = 1;
+   */
+  mode: string;
+
+  /**
+   * The flag --nat: "auto", "bpf" or "netfilter".
+   *
+   * @generated from field: string setting = 2;
+   */
+  setting: string;
+
+  /**
+   * Each rule, policy or filter on the node that needs netfilter NAT, whichever mode is in use.
+   *
+   * @generated from field: repeated string reasons = 3;
+   */
+  reasons: string[];
+};
+
+/**
+ * Describes the message holdfast.v1.NatStatus.
+ * Use `create(NatStatusSchema)` to create a new message.
+ */
+export const NatStatusSchema: GenMessage<NatStatus> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 2);
 
 /**
  * @generated from message holdfast.v1.SourceStatus
@@ -134,7 +172,7 @@ export type SourceStatus = Message<"holdfast.v1.SourceStatus"> & {
  * Use `create(SourceStatusSchema)` to create a new message.
  */
 export const SourceStatusSchema: GenMessage<SourceStatus> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 2);
+  messageDesc(file_holdfast_v1_status, 3);
 
 /**
  * @generated from message holdfast.v1.SyncStatus
@@ -177,7 +215,7 @@ export type SyncStatus = Message<"holdfast.v1.SyncStatus"> & {
  * Use `create(SyncStatusSchema)` to create a new message.
  */
 export const SyncStatusSchema: GenMessage<SyncStatus> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 3);
+  messageDesc(file_holdfast_v1_status, 4);
 
 /**
  * @generated from message holdfast.v1.DatapathStatus
@@ -237,7 +275,7 @@ export type DatapathStatus = Message<"holdfast.v1.DatapathStatus"> & {
  * Use `create(DatapathStatusSchema)` to create a new message.
  */
 export const DatapathStatusSchema: GenMessage<DatapathStatus> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 4);
+  messageDesc(file_holdfast_v1_status, 5);
 
 /**
  * @generated from message holdfast.v1.Attachment
@@ -268,7 +306,7 @@ export type Attachment = Message<"holdfast.v1.Attachment"> & {
  * Use `create(AttachmentSchema)` to create a new message.
  */
 export const AttachmentSchema: GenMessage<Attachment> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 5);
+  messageDesc(file_holdfast_v1_status, 6);
 
 /**
  * @generated from message holdfast.v1.TableUse
@@ -302,7 +340,7 @@ export type TableUse = Message<"holdfast.v1.TableUse"> & {
  * Use `create(TableUseSchema)` to create a new message.
  */
 export const TableUseSchema: GenMessage<TableUse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 6);
+  messageDesc(file_holdfast_v1_status, 7);
 
 /**
  * A Service as this node serves it.
@@ -364,7 +402,7 @@ export type Service = Message<"holdfast.v1.Service"> & {
  * Use `create(ServiceSchema)` to create a new message.
  */
 export const ServiceSchema: GenMessage<Service> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 7);
+  messageDesc(file_holdfast_v1_status, 8);
 
 /**
  * @generated from message holdfast.v1.Port
@@ -417,7 +455,7 @@ export type Port = Message<"holdfast.v1.Port"> & {
  * Use `create(PortSchema)` to create a new message.
  */
 export const PortSchema: GenMessage<Port> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 8);
+  messageDesc(file_holdfast_v1_status, 9);
 
 /**
  * @generated from message holdfast.v1.Frontend
@@ -455,7 +493,7 @@ export type Frontend = Message<"holdfast.v1.Frontend"> & {
  * Use `create(FrontendSchema)` to create a new message.
  */
 export const FrontendSchema: GenMessage<Frontend> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 9);
+  messageDesc(file_holdfast_v1_status, 10);
 
 /**
  * @generated from message holdfast.v1.Endpoint
@@ -515,7 +553,7 @@ export type Endpoint = Message<"holdfast.v1.Endpoint"> & {
  * Use `create(EndpointSchema)` to create a new message.
  */
 export const EndpointSchema: GenMessage<Endpoint> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 10);
+  messageDesc(file_holdfast_v1_status, 11);
 
 /**
  * Whether an endpoint takes new connections.
@@ -547,7 +585,7 @@ export type Standing = Message<"holdfast.v1.Standing"> & {
  * Use `create(StandingSchema)` to create a new message.
  */
 export const StandingSchema: GenMessage<Standing> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 11);
+  messageDesc(file_holdfast_v1_status, 12);
 
 /**
  * @generated from message holdfast.v1.Warning
@@ -572,7 +610,7 @@ export type Warning = Message<"holdfast.v1.Warning"> & {
  * Use `create(WarningSchema)` to create a new message.
  */
 export const WarningSchema: GenMessage<Warning> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 12);
+  messageDesc(file_holdfast_v1_status, 13);
 
 /**
  * @generated from message holdfast.v1.ListServicesRequest
@@ -615,7 +653,7 @@ export type ListServicesRequest = Message<"holdfast.v1.ListServicesRequest"> & {
  * Use `create(ListServicesRequestSchema)` to create a new message.
  */
 export const ListServicesRequestSchema: GenMessage<ListServicesRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 13);
+  messageDesc(file_holdfast_v1_status, 14);
 
 /**
  * @generated from message holdfast.v1.ListServicesResponse
@@ -639,7 +677,7 @@ export type ListServicesResponse = Message<"holdfast.v1.ListServicesResponse"> &
  * Use `create(ListServicesResponseSchema)` to create a new message.
  */
 export const ListServicesResponseSchema: GenMessage<ListServicesResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 14);
+  messageDesc(file_holdfast_v1_status, 15);
 
 /**
  * @generated from message holdfast.v1.GetServiceRequest
@@ -658,7 +696,7 @@ export type GetServiceRequest = Message<"holdfast.v1.GetServiceRequest"> & {
  * Use `create(GetServiceRequestSchema)` to create a new message.
  */
 export const GetServiceRequestSchema: GenMessage<GetServiceRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 15);
+  messageDesc(file_holdfast_v1_status, 16);
 
 /**
  * @generated from message holdfast.v1.GetServiceResponse
@@ -675,7 +713,7 @@ export type GetServiceResponse = Message<"holdfast.v1.GetServiceResponse"> & {
  * Use `create(GetServiceResponseSchema)` to create a new message.
  */
 export const GetServiceResponseSchema: GenMessage<GetServiceResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 16);
+  messageDesc(file_holdfast_v1_status, 17);
 
 /**
  * @generated from message holdfast.v1.WatchServicesRequest
@@ -692,7 +730,7 @@ export type WatchServicesRequest = Message<"holdfast.v1.WatchServicesRequest"> &
  * Use `create(WatchServicesRequestSchema)` to create a new message.
  */
 export const WatchServicesRequestSchema: GenMessage<WatchServicesRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 17);
+  messageDesc(file_holdfast_v1_status, 18);
 
 /**
  * The first response is empty, and says that the watch has begun.
@@ -718,7 +756,7 @@ export type WatchServicesResponse = Message<"holdfast.v1.WatchServicesResponse">
  * Use `create(WatchServicesResponseSchema)` to create a new message.
  */
 export const WatchServicesResponseSchema: GenMessage<WatchServicesResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 18);
+  messageDesc(file_holdfast_v1_status, 19);
 
 /**
  * @generated from message holdfast.v1.ExplainRequest
@@ -754,7 +792,7 @@ export type ExplainRequest = Message<"holdfast.v1.ExplainRequest"> & {
  * Use `create(ExplainRequestSchema)` to create a new message.
  */
 export const ExplainRequestSchema: GenMessage<ExplainRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 19);
+  messageDesc(file_holdfast_v1_status, 20);
 
 /**
  * @generated from message holdfast.v1.ExplainResponse
@@ -804,7 +842,7 @@ export type ExplainResponse = Message<"holdfast.v1.ExplainResponse"> & {
  * Use `create(ExplainResponseSchema)` to create a new message.
  */
 export const ExplainResponseSchema: GenMessage<ExplainResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 20);
+  messageDesc(file_holdfast_v1_status, 21);
 
 /**
  * @generated from message holdfast.v1.Match
@@ -877,7 +915,7 @@ export type Match = Message<"holdfast.v1.Match"> & {
  * Use `create(MatchSchema)` to create a new message.
  */
 export const MatchSchema: GenMessage<Match> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 21);
+  messageDesc(file_holdfast_v1_status, 22);
 
 /**
  * @generated from message holdfast.v1.Choice
@@ -942,7 +980,7 @@ export type Choice = Message<"holdfast.v1.Choice"> & {
  * Use `create(ChoiceSchema)` to create a new message.
  */
 export const ChoiceSchema: GenMessage<Choice> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 22);
+  messageDesc(file_holdfast_v1_status, 23);
 
 /**
  * Each field that is set must match.
@@ -985,7 +1023,7 @@ export type TrafficFilter = Message<"holdfast.v1.TrafficFilter"> & {
  * Use `create(TrafficFilterSchema)` to create a new message.
  */
 export const TrafficFilterSchema: GenMessage<TrafficFilter> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 23);
+  messageDesc(file_holdfast_v1_status, 24);
 
 /**
  * @generated from message holdfast.v1.SocketAddress
@@ -1007,7 +1045,7 @@ export type SocketAddress = Message<"holdfast.v1.SocketAddress"> & {
  * Use `create(SocketAddressSchema)` to create a new message.
  */
 export const SocketAddressSchema: GenMessage<SocketAddress> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 24);
+  messageDesc(file_holdfast_v1_status, 25);
 
 /**
  * @generated from message holdfast.v1.Conversation
@@ -1053,7 +1091,7 @@ export type Conversation = Message<"holdfast.v1.Conversation"> & {
  * Use `create(ConversationSchema)` to create a new message.
  */
 export const ConversationSchema: GenMessage<Conversation> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 25);
+  messageDesc(file_holdfast_v1_status, 26);
 
 /**
  * @generated from message holdfast.v1.ListFlowsRequest
@@ -1070,7 +1108,7 @@ export type ListFlowsRequest = Message<"holdfast.v1.ListFlowsRequest"> & {
  * Use `create(ListFlowsRequestSchema)` to create a new message.
  */
 export const ListFlowsRequestSchema: GenMessage<ListFlowsRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 26);
+  messageDesc(file_holdfast_v1_status, 27);
 
 /**
  * @generated from message holdfast.v1.ListFlowsResponse
@@ -1087,7 +1125,7 @@ export type ListFlowsResponse = Message<"holdfast.v1.ListFlowsResponse"> & {
  * Use `create(ListFlowsResponseSchema)` to create a new message.
  */
 export const ListFlowsResponseSchema: GenMessage<ListFlowsResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 27);
+  messageDesc(file_holdfast_v1_status, 28);
 
 /**
  * @generated from message holdfast.v1.Flow
@@ -1128,7 +1166,7 @@ export type Flow = Message<"holdfast.v1.Flow"> & {
  * Use `create(FlowSchema)` to create a new message.
  */
 export const FlowSchema: GenMessage<Flow> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 28);
+  messageDesc(file_holdfast_v1_status, 29);
 
 /**
  * @generated from message holdfast.v1.TraceRequest
@@ -1150,7 +1188,7 @@ export type TraceRequest = Message<"holdfast.v1.TraceRequest"> & {
  * Use `create(TraceRequestSchema)` to create a new message.
  */
 export const TraceRequestSchema: GenMessage<TraceRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 29);
+  messageDesc(file_holdfast_v1_status, 30);
 
 /**
  * The first response is empty, and says that tracing is on.
@@ -1183,7 +1221,7 @@ export type TraceResponse = Message<"holdfast.v1.TraceResponse"> & {
  * Use `create(TraceResponseSchema)` to create a new message.
  */
 export const TraceResponseSchema: GenMessage<TraceResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 30);
+  messageDesc(file_holdfast_v1_status, 31);
 
 /**
  * @generated from message holdfast.v1.TraceEvent
@@ -1214,7 +1252,7 @@ export type TraceEvent = Message<"holdfast.v1.TraceEvent"> & {
  * Use `create(TraceEventSchema)` to create a new message.
  */
 export const TraceEventSchema: GenMessage<TraceEvent> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 31);
+  messageDesc(file_holdfast_v1_status, 32);
 
 /**
  * @generated from service holdfast.v1.StatusService
