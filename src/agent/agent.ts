@@ -43,7 +43,7 @@ export class Agent {
     const { config, registry, store, source, datapath } = (this.parts = parts);
     const limit = config.maxTableEntries;
     this.#here = localityOf(config, store.node);
-    this.#probe = new Probe(datapath.tables.settings, config.cgroupRoot);
+    this.#probe = new Probe(datapath, config.cgroupRoot);
     this.health = new Health({ ...parts, datapathFaults: () => this.#faults() });
     this.reconciler = new Reconciler({
       ...parts,

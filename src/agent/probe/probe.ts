@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { Tables } from '../../datapath/maps/table.ts';
+import type { Datapath } from '../../datapath/loader/datapath.ts';
 import { hasErrno, messageOf } from '../../errors.ts';
 import { log } from '../../log.ts';
 import { STAND_INS } from '../../model/frontends.ts';
@@ -13,17 +13,19 @@ const TIMEOUT_MS = 2000;
 /** One miss may be a busy node's. */
 const MISSES_TOLERATED = 1;
 
+type ProbedDatapath = Pick<Datapath, 'tables' | 'natMode'>;
+
 /** Dials the built-in Service through the attached programs, as any client on the node would. */
 export class Probe {
   /** Why the datapath is not known to work, or undefined while it is. */
   fault: string | undefined = 'the datapath has not been probed yet';
-  readonly #settings: Tables['settings'];
+  readonly #datapath: ProbedDatapath;
   readonly #cgroupRoot: string | undefined;
   #isHooked: Promise<boolean> | undefined;
   #misses = 0;
 
-  constructor(settings: Tables['settings'], cgroupRoot: string | undefined) {
-    this.#settings = settings;
+  constructor(datapath: ProbedDatapath, cgroupRoot: string | undefined) {
+    this.#datapath = datapath;
     this.#cgroupRoot = cgroupRoot;
   }
 
@@ -36,7 +38,7 @@ export class Probe {
 
   async #attempt(): Promise<string | undefined> {
     // Both families take one path through the programs, so one probe stands for both.
-    const routed = this.#settings.get(0)?.families.map(({ standIn }) => standIn);
+    const routed = this.#datapath.tables.settings.get(0)?.families.map(({ standIn }) => standIn);
     const family = FAMILIES.find((each) => routed?.includes(STAND_INS[each]));
     if (!family) return 'the datapath cannot be probed until the node has an address';
 
@@ -53,8 +55,12 @@ export class Probe {
     }
   }
 
-  /** An agent outside `--cgroup-root` cannot try the hooks; their links are still verified. */
-  #expectsCgroupHook(): Promise<boolean> {
+  /**
+   * Under netfilter NAT the socket call translates nothing. An agent outside `--cgroup-root` cannot
+   * try the hooks; their links are still verified.
+   */
+  async #expectsCgroupHook(): Promise<boolean> {
+    if (this.#datapath.natMode === 'netfilter') return false;
     const root = this.#cgroupRoot;
     return (this.#isHooked ??= root === undefined ? Promise.resolve(true) : runsBeneath(root));
   }
