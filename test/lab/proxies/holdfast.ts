@@ -6,6 +6,9 @@ import { PROJECT_ROOT, scratchDirectory } from '../sandbox.ts';
 import { waitFor } from '../wait.ts';
 import { ProxyProcess } from './proxy.ts';
 
+/** Added to every agent's flags, as in `LAB_FLAGS=--nat=netfilter`. A test's own come later, and win. */
+const LAB_FLAGS = process.env.LAB_FLAGS?.match(/\S+/g) ?? [];
+
 export class Holdfast extends ProxyProcess {
   /** How to run the `holdfast` command. Replace it to test another build. */
   program: Command = [process.execPath, join(PROJECT_ROOT, 'dist/cli/main.js')];
@@ -28,6 +31,8 @@ export class Holdfast extends ProxyProcess {
     for (const path of [join(this.bpfRoot, 'holdfast'), this.stateDir]) {
       rmSync(path, { recursive: true, force: true });
     }
+    // Adding a table that exists changes nothing, so this deletes it if it is there.
+    await this.node.nft('add table inet holdfast\ndelete table inet holdfast');
     // A link detaches a moment after its pin goes.
     const attached = (): Promise<string> => run(['bpftool', 'cgroup', 'show', this.node.cgroup]);
     await waitFor('programs to detach', async () => (await attached()) === '');
@@ -35,7 +40,7 @@ export class Holdfast extends ProxyProcess {
 
   protected command(): Command {
     const own = [`--cgroup-root=${this.node.cgroup}`, `--state-dir=${this.stateDir}`];
-    return [...this.program, 'agent', ...this.#locations(), ...own];
+    return [...this.program, 'agent', ...this.#locations(), ...own, ...LAB_FLAGS];
   }
 
   protected async isReady(): Promise<boolean> {
