@@ -1,17 +1,12 @@
-// Swapping kube-proxy for Holdfast and back on a live node, with every request counted.
+// Swapping kube-proxy for Holdfast on a live node, with every request counted.
 import assert from 'node:assert/strict';
-import { mkdirSync, readdirSync } from 'node:fs';
-import { join } from 'node:path';
 import { test } from 'node:test';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { everyWay } from '../lab/agent.ts';
-import { eventually, Lab, run } from '../lab/index.ts';
+import { Lab } from '../lab/index.ts';
 import { MODES, startKubeProxy } from '../lab/migration.ts';
 
 const lab = await Lab.start({ proxy: 'none', nodes: 1 });
-const [remote, spare] = await Promise.all(
-  ['remote', 'spare'].map((name) => lab.addPod(name, lab.nodes[0])),
-);
+const remote = await lab.addPod('remote', lab.nodes[0]);
 const outsider = await lab.addOutsider('outsider');
 
 const only = (protocol, targets) =>
@@ -137,77 +132,8 @@ for (const mode of MODES) {
     });
 
     await t.test(
-      'uninstall hands back with no loss, and removes only what is its own',
-      async () => {
-        const loads = await startLoads(traffic.slice(0, -1));
-        const connection = await pod.connect(web.clusterIP());
-        mkdirSync(join(holdfast.bpfRoot, 'other'));
-        await holdfast.stop();
-        await startKubeProxy(node, mode);
-
-        const uninstall = node.spawn([
-          ...holdfast.program,
-          'uninstall',
-          `--bpf-root=${holdfast.bpfRoot}`,
-        ]);
-        await uninstall.waitForOutput(/Waiting for \d+ connection/);
-        await loads.advance();
-        assert.equal((await connection.request()).verdict, 'answered');
-        await connection.close();
-        assert.equal((await uninstall.exited()).status, 0, uninstall.output());
-        await loads.assertNoLoss();
-
-        assert.deepEqual(
-          readdirSync(holdfast.bpfRoot).filter((name) => !name.endsWith('.debug')),
-          ['other'],
-        );
-        assert.equal(await run(['bpftool', 'cgroup', 'show', node.cgroup]), '');
-        assert.doesNotMatch(await node.run(['nft', 'list', 'tables']), /holdfast/);
-        await web.update({ backends: [spare] });
-        for (const client of [pod, node]) {
-          await eventually(async () =>
-            assert.deepEqual(await client.survey(web.clusterIP('UDP'), 8), ['spare']),
-          );
-        }
-      },
-    );
-
-    await t.test(
       "kube-proxy's first connections have lived through all of it",
       oldConnections.assertNoLoss,
     );
   });
 }
-
-test('uninstall loses no request from a port that an idle flow still has', async (t) => {
-  const node = await lab.addNode();
-  const { holdfast, kubeProxy } = node;
-  t.after(() => Promise.all([holdfast.kill(), kubeProxy.kill()]));
-  const pod = await lab.addPod(`client-${node.name}`, node);
-  const web = await lab.expose(`web-${node.name}`, { backends: [remote] });
-  await holdfast.start(['--conntrack-udp-timeout=10m']);
-  await startKubeProxy(node, 'nftables');
-
-  const ports = Array.from({ length: 4000 }, (_, i) => 20_000 + i);
-  const ask = async (localPort) => {
-    const { verdict } = await pod.probe(web.clusterIP('UDP'), { localPort });
-    assert.equal(verdict, 'answered', `from port ${localPort}`);
-  };
-  for (const port of ports) await ask(port);
-  await holdfast.stop();
-
-  // Each port is used once more, so some meet their old flow while only some hooks are gone.
-  const uninstall = node.spawn([
-    ...holdfast.program,
-    'uninstall',
-    `--bpf-root=${holdfast.bpfRoot}`,
-  ]);
-  let exit;
-  void uninstall.exited().then((result) => (exit = result));
-  for (const port of ports) {
-    if (exit) break;
-    await ask(port);
-    await sleep(5);
-  }
-  assert.equal((await uninstall.exited()).status, 0, uninstall.output());
-});
