@@ -1,6 +1,19 @@
 import type { Address } from '../net/address.ts';
 import type { Cidr } from '../net/cidr.ts';
-import type { Algorithm } from '../kube/objects.ts';
+import type { NodePortSelector } from './node-port-addresses.ts';
+
+export const ALGORITHMS = [
+  'random',
+  'round-robin',
+  'least-connection',
+  'source-hash',
+  'maglev',
+] as const;
+export type Algorithm = (typeof ALGORITHMS)[number];
+
+/** Whether Holdfast serves a node, only compares itself with kube-proxy there, or stays out. */
+export const NODE_MODES = ['active', 'shadow', 'off'] as const;
+export type NodeMode = (typeof NODE_MODES)[number];
 
 export interface ListenAddress {
   readonly address: Address;
@@ -15,6 +28,8 @@ export interface ApiSourceConfig {
   readonly masters: readonly string[];
   readonly qps: number;
   readonly burst: number;
+  /** How often the data is checked against storage. Undefined means by the cluster's size. */
+  readonly checkPeriodMs?: number;
 }
 
 export interface ManifestSourceConfig {
@@ -59,13 +74,15 @@ export interface AgentConfig {
   /** The kube-proxy mode whose defaults apply. */
   readonly mode: 'iptables' | 'ipvs' | 'nftables';
   readonly detectLocal: LocalDetector;
-  /** An empty list means every local address. */
-  readonly nodePortAddresses: 'primary' | readonly Cidr[];
+  /** Read it with `nodePortRanges`. */
+  readonly nodePortAddresses: readonly NodePortSelector[];
   readonly localhostNodePorts: boolean;
   readonly masqueradeAll: boolean;
   /** The bit of the packet mark that asks netfilter NAT to masquerade. */
   readonly masqueradeBit: number;
   readonly preferSameNode: boolean;
+  /** If false, sources drop every Service's `externalIPs` before it reaches the store. */
+  readonly allowExternalIPs: boolean;
   /** These two are for Services whose annotations do not say. */
   readonly algorithm: Algorithm;
   readonly skipDeadBackends: boolean;
@@ -84,9 +101,11 @@ export interface AgentConfig {
   /** Undefined means the root of the cgroup2 mount. */
   readonly cgroupRoot: string | undefined;
   readonly stateDir: string;
+  /** For a Node without the label `holdfast.io/mode`. */
+  readonly defaultMode: NodeMode;
   readonly nat: NatMode | 'auto';
   readonly socketLb: 'auto' | 'host' | 'all';
-  readonly shortCut: boolean;
+  readonly shortCut: 'on' | 'off' | 'all';
   readonly xdp: 'off' | 'native' | 'generic';
   readonly takeOver: boolean;
   /** IPVS virtual servers in these ranges are not kube-proxy's, and the take-over spares them. */

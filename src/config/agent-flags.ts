@@ -1,9 +1,18 @@
-import { ALGORITHMS } from '../kube/objects.ts';
-import { MOST_FLOWS } from './agent-config.ts';
-import type { Flag, Flags } from './flags.ts';
+import { ALGORITHMS, MOST_FLOWS, NODE_MODES } from './agent-config.ts';
+import type { Flag, Flags, FlagValues } from './flags.ts';
 import { SETTINGS } from './kube-proxy-settings.ts';
 import { listenAddress, serverUrl } from './kube-proxy-values.ts';
-import { boolean, duration, integer, listOf, oneOf, path, text, type ValueType } from './values.ts';
+import {
+  boolean,
+  duration,
+  integer,
+  listOf,
+  oneOf,
+  path,
+  period,
+  text,
+  type ValueType,
+} from './values.ts';
 
 const group = "kube-proxy's flags";
 
@@ -26,6 +35,15 @@ const OWN_FLAGS = {
     default: '/var/lib/holdfast',
     help: 'Where the snapshot for starting without the API server is kept',
   },
+  'api-check-period': {
+    type: period,
+    help: "How often to check, with two requests, that the data is level with the cluster's storage (default 23s; longer above 575 nodes)",
+  },
+  'default-mode': {
+    type: oneOf(...NODE_MODES),
+    default: 'active',
+    help: 'The mode of a Node that has no label holdfast.io/mode',
+  },
   nat: {
     type: oneOf('auto', 'bpf', 'netfilter'),
     default: 'auto',
@@ -37,14 +55,14 @@ const OWN_FLAGS = {
     help: "Whose sockets are translated: the node's (host); also those of pods born while the agent is down (auto); also every pod's TCP (all)",
   },
   'short-cut': {
-    type: oneOf('on', 'off'),
+    type: oneOf('on', 'off', 'all'),
     default: 'on',
-    help: "Let flows from outside to other nodes skip the node's stack after their first packet",
+    help: "Which flows take the fast path past the node's stack: those of Services (on), none (off), or all that are forwarded",
   },
   xdp: {
     type: oneOf('off', 'native', 'generic'),
     default: 'off',
-    help: 'Take the short cut in XDP',
+    help: 'Take the fast path in XDP',
   },
   'take-over': {
     type: oneOf('auto', 'off'),
@@ -116,3 +134,5 @@ const FIELDLESS_FLAGS = {
 } as const satisfies Flags;
 
 export const AGENT_FLAGS = { ...OWN_FLAGS, ...FIELDLESS_FLAGS, ...SETTINGS } as const;
+
+export type AgentOptions = FlagValues<typeof AGENT_FLAGS>;

@@ -1,5 +1,5 @@
-import type { Algorithm } from '../kube/objects.ts';
-import type { AgentOptions } from './resolve.ts';
+import type { Algorithm } from './agent-config.ts';
+import type { AgentOptions } from './agent-flags.ts';
 
 /** Weights apply under every algorithm, so IPVS's weighted schedulers need none of their own. */
 const EQUIVALENTS = new Map<string, Algorithm>([

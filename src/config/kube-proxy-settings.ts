@@ -1,11 +1,7 @@
-// kube-proxy 1.34's settings: each one's flag, its field in the configuration file, and its default.
+// kube-proxy's settings: each one's flag, its field in the configuration file, and its default.
 import type { Flag, FlagValues } from './flags.ts';
-import {
-  cidrPerFamily,
-  featureGates,
-  listenAddress,
-  nodePortAddresses,
-} from './kube-proxy-values.ts';
+import { cidrPerFamily, featureGates, listenAddress } from './kube-proxy-values.ts';
+import { nodePortSelector } from './node-port-addresses.ts';
 import {
   boolean,
   cidr,
@@ -85,14 +81,14 @@ export const SETTINGS = {
     "The pods' bridge, for BridgeInterface"),
   'pod-interface-name-prefix': honoured('detectLocal.interfaceNamePrefix', text('PREFIX'), '',
     "How the names of the pods' devices begin, for InterfaceNamePrefix"),
-  'nodeport-addresses': honoured('nodePortAddresses', nodePortAddresses, [],
+  'nodeport-addresses': honoured('nodePortAddresses', listOf(nodePortSelector), [],
     'The local addresses that serve NodePorts (default all; primary in nftables mode)'),
   'iptables-localhost-nodeports': nullable('iptables.localhostNodePorts', boolean, true,
     'Serve NodePorts on 127.0.0.0/8, in iptables mode'),
   'masquerade-all': honoured('iptables.masqueradeAll', boolean, false,
     'Rewrite the source of all traffic to ClusterIPs'),
-  'iptables-masquerade-bit': { keepsZero: true, ...honoured('iptables.masqueradeBit', integer(0, 31), 14,
-    'The bit of the packet mark that netfilter NAT sets on what it will masquerade') },
+  'iptables-masquerade-bit': nullable('iptables.masqueradeBit', integer(0, 31), 14,
+    'The bit of the packet mark that netfilter NAT sets on what it will masquerade'),
   'iptables-sync-period': honoured('iptables.syncPeriod', period, 30 * SECOND,
     'A change left unapplied for twice this long makes the agent unhealthy'),
   'ipvs-sync-period': honoured('ipvs.syncPeriod', period, 30 * SECOND,
@@ -118,7 +114,7 @@ export const SETTINGS = {
   'oom-score-adj': nullable('oomScoreAdj', integer(-1000, 1000), -999,
     "The agent's oom_score_adj"),
   'feature-gates': honoured('featureGates', featureGates, {},
-    'Only PreferSameTrafficDistribution has an effect'),
+    'AllowServiceExternalIPs and PreferSameTrafficDistribution have an effect; others are logged'),
   'logging-format': honoured('logging.format', oneOf('text', 'json'), 'text',
     'The format of the log'),
   'v': { short: 'v', ...honoured('logging.verbosity', integer(0), 0,

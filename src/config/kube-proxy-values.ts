@@ -34,17 +34,6 @@ export const cidrPerFamily: ValueType<readonly Cidr[]> = {
   },
 };
 
-export const nodePortAddresses: ValueType<'primary' | readonly Cidr[]> = {
-  placeholder: 'primary|CIDR,...',
-  expected: 'a list of CIDRs, or "primary" alone',
-  shape: 'list',
-  parse(given, earlier = []) {
-    if (earlier === 'primary') return undefined;
-    return given === 'primary' && earlier.length === 0 ? given : cidrs.parse(given, earlier);
-  },
-  format: (value) => (value === 'primary' ? value : cidrs.format(value)),
-};
-
 export const featureGates: ValueType<Readonly<Record<string, boolean>>> = {
   placeholder: 'NAME=BOOL,...',
   expected: 'gates that are each true or false',

@@ -1,8 +1,8 @@
 import { createReadStream } from 'node:fs';
 import { buffer } from 'node:stream/consumers';
 import { HoldfastError, messageOf } from '../errors.ts';
-import { decodeText } from '../kube/manifests/documents.ts';
 import { type ConfigFile, parseConfigFile } from './config-file.ts';
+import { decodeText } from './text.ts';
 
 /** The most that a ConfigMap can hold. A real file has about 2 KiB. */
 const MAX_BYTES = 1024 * 1024;

@@ -3,24 +3,24 @@ import { cpus } from 'node:os';
 import { HoldfastError } from '../errors.ts';
 import { familyOf } from '../net/address.ts';
 import type { AgentConfig, FlowTimeouts, KernelTuning, LocalDetector } from './agent-config.ts';
-import { AGENT_FLAGS } from './agent-flags.ts';
+import { AGENT_FLAGS, type AgentOptions } from './agent-flags.ts';
 import { algorithmOf } from './algorithm.ts';
 import type { ConfigFile } from './config-file.ts';
-import { type FlagValues, type GivenFlags, withDefaults } from './flags.ts';
+import { type GivenFlags, withDefaults } from './flags.ts';
 import { HEALTHZ_PORT, METRICS_PORT, SETTINGS, type Settings } from './kube-proxy-settings.ts';
 
 type Given = GivenFlags<typeof AGENT_FLAGS>;
-export type AgentOptions = FlagValues<typeof AGENT_FLAGS>;
 
 export interface Merged {
   readonly options: AgentOptions;
-  /** Flags and fields that are set and have no meaning here. */
+  /** Flags, fields and feature gates that are set and have no meaning here. */
   readonly ignored: readonly string[];
   /** Flags that lost to the file. */
   readonly overridden: readonly string[];
 }
 
 const BEATS_THE_FILE = ['hostname-override', 'logging-format', 'v'];
+const HONOURED_GATES = ['AllBeta', 'AllowServiceExternalIPs', 'PreferSameTrafficDistribution'];
 
 /** What "0, leave it alone" comes to: the kernel's own conntrack timeouts. */
 const KERNEL_TIMEOUTS: FlowTimeouts = {
@@ -42,9 +42,16 @@ export function mergeOptions(given: Given, file: ConfigFile | undefined): Merged
     ...Object.fromEntries(kept.map((name) => [name, given[name]])),
   });
   const ignored = kept.filter((name) => 'ignored' in AGENT_FLAGS[name]);
+  const gates = Object.keys(options['feature-gates']).filter(
+    (gate) => !HONOURED_GATES.includes(gate),
+  );
   return {
     options,
-    ignored: [...ignored.map((name) => `--${name}`), ...(file?.ignored ?? [])],
+    ignored: [
+      ...ignored.map((name) => `--${name}`),
+      ...(file?.ignored ?? []),
+      ...gates.map((gate) => `featureGates.${gate}`),
+    ],
     overridden: overridden.map((name) => `--${name}`),
   };
 }
@@ -67,11 +74,15 @@ export function toAgentConfig(
     source: sourceOf(options),
     mode,
     detectLocal: detectorOf(options),
-    nodePortAddresses: mode === 'nftables' && nodePorts.length === 0 ? 'primary' : nodePorts,
-    localhostNodePorts: mode === 'iptables' && options['iptables-localhost-nodeports'],
+    nodePortAddresses: mode === 'nftables' && nodePorts.length === 0 ? ['primary'] : nodePorts,
+    localhostNodePorts:
+      mode === 'iptables'
+        ? options['iptables-localhost-nodeports']
+        : mode === 'nftables' && nodePorts.includes('localhost'),
     masqueradeAll: options['masquerade-all'],
     masqueradeBit: options['iptables-masquerade-bit'],
     preferSameNode: gates.PreferSameTrafficDistribution ?? gates.AllBeta ?? true,
+    allowExternalIPs: gates.AllowServiceExternalIPs ?? true,
     algorithm: algorithmOf(options).algorithm,
     skipDeadBackends: options['skip-dead-backends'],
     syncPeriodMs: options[mode === 'ipvs' ? 'ipvs-sync-period' : 'iptables-sync-period'],
@@ -86,9 +97,10 @@ export function toAgentConfig(
     apiSocket: host.apiSocket,
     cgroupRoot: options['cgroup-root'],
     stateDir: options['state-dir'],
+    defaultMode: options['default-mode'],
     nat: options.nat,
     socketLb: options['socket-lb'],
-    shortCut: options['short-cut'] === 'on',
+    shortCut: options['short-cut'],
     xdp: xdpOf(options),
     takeOver: options['take-over'] === 'auto',
     ipvsExcludeCidrs: options['ipvs-exclude-cidrs'],
@@ -110,6 +122,7 @@ function fileDefaults({ settings }: ConfigFile): Partial<Settings> {
 
 function sourceOf(options: AgentOptions): AgentConfig['source'] {
   if (options.manifests !== undefined) return { kind: 'manifests', directory: options.manifests };
+  const checkPeriodMs = options['api-check-period'];
   const qps = options['kube-api-qps'];
   return {
     kind: 'api',
@@ -118,6 +131,7 @@ function sourceOf(options: AgentOptions): AgentConfig['source'] {
     // As in client-go, zero means the default and a negative rate means no limit.
     qps: qps < 0 ? Number.MAX_SAFE_INTEGER : qps || SETTINGS['kube-api-qps'].default,
     burst: options['kube-api-burst'] || SETTINGS['kube-api-burst'].default,
+    ...(checkPeriodMs !== undefined && { checkPeriodMs }),
   };
 }
 
@@ -175,9 +189,9 @@ function seconds(ms: number): number {
 }
 
 function xdpOf(options: AgentOptions): AgentConfig['xdp'] {
-  if (options.xdp === 'off' || options['short-cut'] === 'on') return options.xdp;
+  if (options.xdp === 'off' || options['short-cut'] !== 'off') return options.xdp;
   throw new HoldfastError(
     'usage',
-    `--xdp=${options.xdp} takes the short cut, which --short-cut=off forbids: drop one of them`,
+    `--xdp=${options.xdp} takes the fast path, which --short-cut=off forbids: drop one of them`,
   );
 }

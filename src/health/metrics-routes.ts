@@ -2,6 +2,7 @@
 import { Counter, Gauge, Registry } from 'prom-client';
 import type { AgentConfig, ListenAddress } from '../config/agent-config.ts';
 import { formatDuration } from '../config/duration.ts';
+import { nodePortSelector } from '../config/node-port-addresses.ts';
 import { joinHostPort } from '../net/address.ts';
 import { formatCidr } from '../net/cidr.ts';
 import { type Handler, jsonReply, NOT_FOUND, type Reply, textReply } from './listener.ts';
@@ -72,7 +73,7 @@ function configz(config: AgentConfig): object {
       ClusterCIDRs: local.mode === 'ClusterCIDR' ? local.cidrs.map(formatCidr) : null,
       InterfaceNamePrefix: local.mode === 'InterfaceNamePrefix' ? local.prefix : '',
     },
-    NodePortAddresses: nodePorts === 'primary' ? [nodePorts] : orNull(nodePorts.map(formatCidr)),
+    NodePortAddresses: orNull(nodePorts.map((each) => nodePortSelector.format(each))),
     SyncPeriod: formatDuration(config.syncPeriodMs),
   };
 }

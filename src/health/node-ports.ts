@@ -1,5 +1,6 @@
 import { networkInterfaces } from 'node:os';
 import type { AgentConfig, ListenAddress } from '../config/agent-config.ts';
+import { nodePortRanges } from '../config/node-port-addresses.ts';
 import { log } from '../log.ts';
 import { type Address, type Family, familyOf, joinHostPort, parseAddress } from '../net/address.ts';
 import { cidrContains } from '../net/cidr.ts';
@@ -106,14 +107,15 @@ export class HealthCheckNodePorts {
   #addresses(family: Family): Address[] {
     const { nodePortAddresses, nodeIP } = this.#deps.config;
     const wildcard = family === 'IPv4' ? '0.0.0.0' : '::';
-    if (nodePortAddresses === 'primary') {
-      const candidates = [nodeIP, ...(this.#deps.store.node?.primaryIPs ?? [])];
-      return [candidates.find((ip) => ip !== undefined && familyOf(ip) === family) ?? wildcard];
-    }
-    const cidrs = nodePortAddresses.filter(({ address }) => familyOf(address) === family);
-    if (cidrs.length === 0 || cidrs.some(({ length }) => length === 0)) return [wildcard];
-    return Object.values(networkInterfaces())
-      .flatMap((infos = []) => infos.flatMap(({ address }) => parseAddress(address) ?? []))
+    const candidates = [nodeIP, ...(this.#deps.store.node?.primaryIPs ?? [])];
+    const primaryIP = candidates.find((ip) => ip !== undefined && familyOf(ip) === family);
+    const cidrs = nodePortRanges(nodePortAddresses, family, primaryIP);
+    if (cidrs.some(({ length }) => length === 0)) return [wildcard];
+    const local = Object.values(networkInterfaces()).flatMap((infos = []) =>
+      infos.map(({ address }) => parseAddress(address)),
+    );
+    return [...new Set([primaryIP, ...local])]
+      .filter((address) => address !== undefined)
       .filter((address) => cidrs.some((cidr) => cidrContains(cidr, address)));
   }
 }

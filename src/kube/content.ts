@@ -1,3 +1,4 @@
+import { permitted, type SourceContext } from './context.ts';
 import type { EndpointSlice, Node, ObjectKey, Service } from './objects.ts';
 
 /** Trimmed objects outside the store: those of one manifest, or of a snapshot. */
@@ -9,6 +10,13 @@ export interface Content {
 
 export function emptyContent(): Content {
   return { services: new Map(), slices: new Map(), node: undefined };
+}
+
+export function permittedServices(
+  { services }: Content,
+  context: SourceContext,
+): Content['services'] {
+  return new Map([...services].map(([key, service]) => [key, permitted(service, context)]));
 }
 
 /** Where two parts define the same object, the later one wins. */

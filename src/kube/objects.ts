@@ -1,4 +1,5 @@
 // Kubernetes objects cut down to what a proxy reads, with defaults applied and addresses canonical.
+import type { Algorithm } from '../config/agent-config.ts';
 import type { Address, Family, Protocol } from '../net/address.ts';
 import type { Cidr } from '../net/cidr.ts';
 
@@ -7,14 +8,7 @@ export type ObjectKey = string;
 
 export type TrafficPolicy = 'Cluster' | 'Local';
 
-export const ALGORITHMS = [
-  'random',
-  'round-robin',
-  'least-connection',
-  'source-hash',
-  'maglev',
-] as const;
-export type Algorithm = (typeof ALGORITHMS)[number];
+export type { Algorithm };
 
 export const MAX_WEIGHT = 1000;
 
@@ -59,6 +53,8 @@ export interface Endpoint {
   readonly nodeName: string | undefined;
   readonly zoneHints: readonly string[];
   readonly nodeHints: readonly string[];
+  /** The name of the Pod behind the address, if `targetRef` names one. */
+  readonly pod?: string;
 }
 
 export interface SlicePort {
@@ -89,4 +85,6 @@ export interface Node {
   readonly podCIDRs: readonly Cidr[];
   /** False while the Node is being deleted or scaled away. */
   readonly eligible: boolean;
+  /** The label `holdfast.io/mode`, unchecked. */
+  readonly mode?: string;
 }

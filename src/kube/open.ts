@@ -9,11 +9,12 @@ import type { Source } from './source.ts';
  * kubeconfig; it does not wait for data, which `store.completeness` announces.
  */
 export async function openSource(
-  config: Pick<AgentConfig, 'source' | 'nodeName' | 'stateDir'>,
+  config: Pick<AgentConfig, 'source' | 'nodeName' | 'stateDir' | 'allowExternalIPs'>,
   parts: Pick<SourceContext, 'store' | 'log' | 'registry'>,
   clock: Clock = systemClock,
 ): Promise<Source> {
-  const context = { ...parts, clock, nodeName: config.nodeName, stateDir: config.stateDir };
+  const { nodeName, stateDir, allowExternalIPs } = config;
+  const context = { ...parts, clock, nodeName, stateDir, allowExternalIPs };
   const source = await openKind(config.source, context);
   const stopMonitor = monitorFreshness(source, context);
   return {

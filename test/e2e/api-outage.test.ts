@@ -4,7 +4,7 @@ import { readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
 import { readSnapshot } from '../../src/kube/snapshot/file.ts';
-import { SNAPSHOT_FILE } from '../../src/kube/snapshot/keeper.ts';
+import { SNAPSHOT_FILE } from '../../src/kube/snapshot/paths.ts';
 import {
   addAddresses,
   addRoutes,

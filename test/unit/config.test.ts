@@ -10,10 +10,12 @@ import { AGENT_FLAGS } from '../../src/config/agent-flags.ts';
 import { formatConfigFile, parseConfigFile } from '../../src/config/config-file.ts';
 import { parseFlags } from '../../src/config/flags.ts';
 import { SETTING_ENTRIES } from '../../src/config/kube-proxy-settings.ts';
+import { nodePortRanges } from '../../src/config/node-port-addresses.ts';
 import { readConfigFile } from '../../src/config/read-config.ts';
 import { mergeOptions, toAgentConfig } from '../../src/config/resolve.ts';
 import { watchConfigFile } from '../../src/config/watch-config.ts';
 import { HoldfastError } from '../../src/errors.ts';
+import { formatCidr } from '../../src/net/cidr.ts';
 
 const seed = 1;
 const HEADER = 'apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n';
@@ -57,7 +59,7 @@ test('the mode picks its own section and defaults', () => {
   };
   assert.deepEqual(summary('iptables'), [1000, true, true, []]);
   assert.deepEqual(summary('ipvs'), [2000, true, false, []]);
-  assert.deepEqual(summary('nftables'), [3000, false, false, 'primary']);
+  assert.deepEqual(summary('nftables'), [3000, false, false, ['primary']]);
 });
 
 test('a file replaces every flag that has a field, even a field that it omits', () => {
@@ -99,6 +101,27 @@ test('settings with no meaning are listed, placeholders are not', () => {
   assert.deepEqual(resolve([], fields).ignored, ['ipvs.strictARP', 'portRange']);
 });
 
+test('nodePortAddresses mixes keywords with ranges', () => {
+  const served = (list: string) => {
+    const { config } = resolve([], `mode: nftables\nnodePortAddresses: [${list}]`);
+    const ranges = [
+      ...nodePortRanges(config.nodePortAddresses, 'IPv4', '192.0.2.1'),
+      ...nodePortRanges(config.nodePortAddresses, 'IPv6', undefined),
+    ];
+    return [ranges.map(formatCidr).join(' '), config.localhostNodePorts];
+  };
+  assert.deepEqual(served(''), ['192.0.2.1/32 ::/0', false]);
+  assert.deepEqual(served('primary, localhost'), ['192.0.2.1/32 127.0.0.0/8 ::1/128', true]);
+  assert.deepEqual(served('10.0.0.0/8, primary'), ['10.0.0.0/8 192.0.2.1/32 ::/0', false]);
+  assert.deepEqual(served('all'), ['0.0.0.0/0 ::/0', false]);
+});
+
+test('a feature gate is either honoured or listed as ignored', () => {
+  const { config, ignored } = resolve(['--feature-gates=AllowServiceExternalIPs=false,New=true']);
+  assert.deepEqual([config.allowExternalIPs, ignored], [false, ['featureGates.New']]);
+  assert.equal(resolve(['--feature-gates=AllBeta=false']).config.allowExternalIPs, true);
+});
+
 test('unknown and repeated keys only warn', () => {
   const { config, warnings } = resolve(
     [],
@@ -120,7 +143,7 @@ for (const [fields, message] of [
     'clusterCIDR: 10.0.0.0/8,11.0.0.0/8',
     /clusterCIDR: .* expected one CIDR, or an IPv4 and an IPv6/,
   ],
-  ['nodePortAddresses: [primary, 10.0.0.0/8]', /nodePortAddresses: .* "primary" alone/],
+  ['nodePortAddresses: [first, 10.0.0.0/8]', /nodePortAddresses: .* primary, localhost or all/],
   ['conntrack: 5', /conntrack: 5 is not valid: expected a section/],
   ['mode: &a [*a]', /c.yaml: .*circular/],
   ['mode: [', /c.yaml: line \d: /],

@@ -24,7 +24,7 @@ function setUp(t, overrides = {}) {
     ...toAgentConfig(mergeOptions({}, undefined).options, { hostname: 'a' }),
     healthzAddress: { address, port: HEALTH },
     metricsAddress: { address, port: METRICS },
-    nodePortAddresses: 'primary',
+    nodePortAddresses: ['primary'],
     ...overrides,
   };
   const store = new ClusterStore();

@@ -1,5 +1,6 @@
 // What the maps that describe the node should hold. Nothing here has effects.
 import type { AgentConfig } from '../../config/agent-config.ts';
+import { nodePortRanges } from '../../config/node-port-addresses.ts';
 import { type Address, FAMILIES, type Family, familyOf, readAddress } from '../../net/address.ts';
 import { type Cidr, cidrContains, wideLengthOf } from '../../net/cidr.ts';
 import type { Node } from '../../kube/objects.ts';
@@ -91,7 +92,7 @@ export function settingsOf(view: NodeView, { netns, standIns, draining }: Kernel
     flags: combine(SettingsFlags, {
       MASQUERADE_ALL: config.masqueradeAll,
       LOCALHOST_NODE_PORTS: config.localhostNodePorts && servesNodePorts(view, '127.0.0.1'),
-      SHORT_CUT: config.shortCut,
+      SHORT_CUT: config.shortCut !== 'off',
       COVER_NEW_PODS: config.socketLb !== 'host',
       POD_SOCKETS: config.socketLb === 'all',
       DRAINING: draining,
@@ -107,12 +108,10 @@ function primaryIP({ config, facts }: NodeView, family: Family): Address | undef
   return [config.nodeIP, ...facts.primaryIPs].find((ip) => ip && familyOf(ip) === family);
 }
 
-/** As in kube-proxy, a family that `nodePortAddresses` says nothing of is unrestricted. */
 function servesNodePorts(view: NodeView, address: Address): boolean {
-  const allowed = view.config.nodePortAddresses;
-  if (allowed === 'primary') return address === (primaryIP(view, familyOf(address)) ?? address);
-  const ranges = ofFamily(allowed, familyOf(address));
-  return ranges.length === 0 || ranges.some((range) => cidrContains(range, address));
+  const family = familyOf(address);
+  const ranges = nodePortRanges(view.config.nodePortAddresses, family, primaryIP(view, family));
+  return ranges.some((range) => cidrContains(range, address));
 }
 
 function carriesPods({ config: { detectLocal }, network }: NodeView, device: Interface): boolean {

@@ -1,4 +1,4 @@
-import type { SourceContext } from '../context.ts';
+import { permitted, type SourceContext } from '../context.ts';
 import type { Node } from '../objects.ts';
 import { Collection } from '../store.ts';
 import { EXCLUDING_LABELS, keyOf } from '../trim/common.ts';
@@ -30,7 +30,14 @@ export function resourcesOf(context: SourceContext): Record<ResourceName, Mirror
       root: '/api/v1',
       namespaced: true,
       selectors: { labelSelector, fieldSelector: 'spec.clusterIP!=None' },
-      mirror: new CollectionMirror(store.services, trimService, logFor('Service')),
+      mirror: new CollectionMirror(
+        store.services,
+        (raw) => {
+          const service = trimService(raw);
+          return service && permitted(service, context);
+        },
+        logFor('Service'),
+      ),
     },
     endpointslices: {
       name: 'endpointslices',

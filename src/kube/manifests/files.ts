@@ -1,6 +1,6 @@
 import { join } from 'node:path';
 import { messageOf } from '../../errors.ts';
-import { type Content, emptyContent, mergeContent } from '../content.ts';
+import { type Content, emptyContent, mergeContent, permittedServices } from '../content.ts';
 import type { SourceContext } from '../context.ts';
 import { type Listing, readUnchanged } from './folder.ts';
 import { LastGood } from './last-good.ts';
@@ -103,18 +103,18 @@ export class ManifestFiles {
   #publish(): void {
     const { store, nodeName } = this.#context;
     const files = [...this.#files.values()];
-    const { services, slices, node } = mergeContent(files.map((file) => file.content));
-    store.node = node ?? {
+    const merged = mergeContent(files.map((file) => file.content));
+    store.node = merged.node ?? {
       name: nodeName,
       zone: undefined,
       primaryIPs: [],
       podCIDRs: [],
       eligible: true,
     };
-    store.slices.replace(slices);
-    store.services.replace(services);
+    store.slices.replace(merged.slices);
+    store.services.replace(permittedServices(merged, this.#context));
     store.completeness = files.every((file) => file.whole) ? 'complete' : 'snapshot';
-    this.#warnOfDuplicates({ services, slices, node });
+    this.#warnOfDuplicates(merged);
   }
 
   #warnOfDuplicates(merged: Content): void {

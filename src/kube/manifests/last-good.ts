@@ -4,6 +4,7 @@ import type { Logger } from 'pino';
 import { messageOf } from '../../errors.ts';
 import type { Content } from '../content.ts';
 import { readSnapshot, writeSnapshot } from '../snapshot/file.ts';
+import { MANIFEST_COPIES } from '../snapshot/paths.ts';
 
 const SUFFIX = '.gz';
 const CLOSE_WITHIN_MS = 3000;
@@ -20,7 +21,7 @@ export class LastGood {
 
   constructor(manifests: string, stateDir: string, log: Logger) {
     this.#manifests = manifests;
-    this.#copies = join(stateDir, 'manifests');
+    this.#copies = join(stateDir, MANIFEST_COPIES);
     this.#log = log;
   }
 

@@ -1,16 +1,11 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
+import { decodeText } from '../../config/text.ts';
 import { type Content, emptyContent } from '../content.ts';
 import { trim } from '../trim/common.ts';
 import type { Field, FieldPath } from '../trim/field.ts';
 import { trimNode } from '../trim/node.ts';
 import { admitService, admitSlice, refuseMisspeltType } from './admit.ts';
-import {
-  decodeText,
-  locateFields,
-  parseDocument,
-  type Problem,
-  splitDocuments,
-} from './documents.ts';
+import { locateFields, parseDocument, type Problem, splitDocuments } from './documents.ts';
 
 export interface Manifest {
   /** The objects that are free of problems. */

@@ -10,6 +10,7 @@ import { hasErrno, HoldfastError, messageOf } from '../../errors.ts';
 import { type Content, emptyContent } from '../content.ts';
 import { LineSplitter } from '../lines.ts';
 import type { EndpointSlice, Node, Service } from '../objects.ts';
+import { DRAFT_SUFFIX } from './paths.ts';
 
 /** Raise this whenever a type in objects.ts changes. */
 export const SNAPSHOT_VERSION = 1;
@@ -35,7 +36,7 @@ type Line = { service: Service } | { slice: EndpointSlice } | { node: Node };
 
 /** After a crash or a power cut at any moment, `path` holds the old snapshot or the new one. */
 export async function writeSnapshot(path: string, snapshot: Snapshot): Promise<void> {
-  const draft = `${path}.new`;
+  const draft = path + DRAFT_SUFFIX;
   await mkdir(dirname(path), { recursive: true, mode: 0o700 });
   try {
     const gzip = createGzip({ level: constants.Z_BEST_SPEED });

@@ -1,11 +1,11 @@
 import { join } from 'node:path';
 import { messageOf } from '../../errors.ts';
-import type { Content } from '../content.ts';
+import { type Content, permittedServices } from '../content.ts';
 import type { SourceContext } from '../context.ts';
 import type { EndpointSlice } from '../objects.ts';
 import { readSnapshot, writeSnapshot } from './file.ts';
+import { SNAPSHOT_FILE } from './paths.ts';
 
-export const SNAPSHOT_FILE = 'snapshot.jsonl.gz';
 /** Changes are gathered for this long, which leaves as long again to write them. */
 export const WRITE_DELAY_MS = 5000;
 /** A quiet cluster's snapshot is rewritten this often, to keep its date true. */
@@ -67,7 +67,8 @@ export class SnapshotKeeper {
     const { services, slices, node } = snapshot.content;
     if (!hasListed('nodes')) store.node = node;
     if (!hasListed('endpointslices')) store.slices.replace(slices);
-    if (!hasListed('services')) store.services.replace(services);
+    if (!hasListed('services'))
+      store.services.replace(permittedServices(snapshot.content, this.#context));
     log.info({ takenAt, services: services.size }, 'Loaded the snapshot while waiting for the API');
     store.completeness = 'snapshot';
   }

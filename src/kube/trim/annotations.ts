@@ -1,5 +1,6 @@
 // Holdfast's own annotations. No API server checks them, so a bad one is noted and never fatal.
-import { ALGORITHMS, type EndpointSlice, MAX_WEIGHT, type Service } from '../objects.ts';
+import { ALGORITHMS } from '../../config/agent-config.ts';
+import { type EndpointSlice, MAX_WEIGHT, type Service } from '../objects.ts';
 import { type Field, FieldError } from './field.ts';
 
 type Readers<T> = {

@@ -3,6 +3,7 @@ import type { Node } from '../objects.ts';
 import type { Field } from './field.ts';
 
 const ZONE_LABEL = 'topology.kubernetes.io/zone';
+const MODE_LABEL = 'holdfast.io/mode';
 const SCALE_DOWN_TAINT = 'ToBeDeletedByClusterAutoscaler';
 
 export function trimNode(raw: Field): Node {
@@ -11,12 +12,14 @@ export function trimNode(raw: Field): Node {
   const podCIDRs = spec.get('podCIDRs').list((cidr) => cidr.cidr());
   const podCIDR = spec.get('podCIDR');
   const taints = spec.get('taints').list((taint) => taint.get('key').text());
+  const mode = metadata.get('labels').get(MODE_LABEL).text();
   return {
     name: metadata.get('name').name(),
     zone: metadata.get('labels').get(ZONE_LABEL).text() || undefined,
     primaryIPs: primaryIPsOf(raw.get('status').get('addresses')),
     podCIDRs: podCIDRs.length === 0 && podCIDR.text() !== '' ? [podCIDR.cidr()] : podCIDRs,
     eligible: metadata.get('deletionTimestamp').absent && !taints.includes(SCALE_DOWN_TAINT),
+    ...(mode !== '' && { mode }),
   };
 }
 

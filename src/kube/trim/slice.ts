@@ -3,6 +3,7 @@ import type { Endpoint, EndpointSlice, SlicePort } from '../objects.ts';
 import { sliceAnnotations } from './annotations.ts';
 import { isExcluded, keyBeside, keyOf, MAX_PORT, PROTOCOLS } from './common.ts';
 import type { Field } from './field.ts';
+import { intern } from './intern.ts';
 
 export const SERVICE_NAME_LABEL = 'kubernetes.io/service-name';
 const TRIGGER_TIME = 'endpoints.kubernetes.io/last-change-trigger-time';
@@ -44,17 +45,20 @@ function trimEndpoint(raw: Field, family: Family): Endpoint | undefined {
 
   const conditions = raw.get('conditions');
   const hints = raw.get('hints');
-  return {
+  const target = raw.get('targetRef');
+  const pod = target.get('kind').value === 'Pod' ? target.get('name').text() : '';
+  const endpoint = {
     address,
     ready: conditions.get('ready').flag(true),
     serving: conditions.get('serving').flag(true),
     terminating: conditions.get('terminating').flag(false),
-    nodeName: raw.get('nodeName').text() || undefined,
+    nodeName: intern(raw.get('nodeName').text()) || undefined,
     zoneHints: hints.get('forZones').list(hintName),
     nodeHints: hints.get('forNodes').list(hintName),
   };
+  return pod === '' ? endpoint : { ...endpoint, pod };
 }
 
 function hintName(hint: Field): string {
-  return hint.get('name').text();
+  return intern(hint.get('name').text());
 }

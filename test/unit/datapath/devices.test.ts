@@ -14,6 +14,7 @@ import { parseCidr } from '../../../src/net/cidr.ts';
 const CONFIG = {
   detectLocal: { mode: 'None' },
   nodePortAddresses: [],
+  shortCut: 'off',
   localhostNodePorts: true,
   socketLb: 'host',
   flowTimeouts: {},
@@ -174,7 +175,7 @@ test('nodePortAddresses picks addresses, and leaves a family that it does not me
   const all = ['192.0.2.10', '2001:db8::10', '172.18.0.2'];
   assert.deepEqual(serving([]), [...all, 'localhost-node-ports']);
   assert.deepEqual(serving([], false), all);
-  assert.deepEqual(serving('primary'), ['2001:db8::10', '172.18.0.2']);
+  assert.deepEqual(serving(['primary']), ['2001:db8::10', '172.18.0.2']);
   assert.deepEqual(serving(['192.0.2.0/24', 'fd00::/8'].map(parseCidr)), ['192.0.2.10']);
   assert.deepEqual(serving([parseCidr('127.0.0.0/8')]), ['2001:db8::10', 'localhost-node-ports']);
 });

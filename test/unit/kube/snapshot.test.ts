@@ -8,10 +8,10 @@ import { readSnapshot, SNAPSHOT_VERSION, writeSnapshot } from '../../../src/kube
 import {
   MAX_AGE_MS,
   REFRESH_MS,
-  SNAPSHOT_FILE,
   SnapshotKeeper,
   WRITE_DELAY_MS,
 } from '../../../src/kube/snapshot/keeper.ts';
+import { removeSnapshots, SNAPSHOT_FILE } from '../../../src/kube/snapshot/paths.ts';
 import { trim } from '../../../src/kube/trim/common.ts';
 import { trimService } from '../../../src/kube/trim/service.ts';
 import { trimSlice } from '../../../src/kube/trim/slice.ts';
@@ -73,6 +73,13 @@ test('a snapshot comes back without this node’s pods, but with its host networ
   assert.deepEqual([store.completeness, names(), store.node?.zone], ['snapshot', ['web'], 'z']);
   const addresses = store.slicesOf('default/web')[0]?.endpoints.map(({ address }) => address);
   assert.deepEqual(addresses, ['192.168.0.1', '10.244.2.2']);
+});
+
+test('uninstall leaves no snapshot', async () => {
+  const { stateDir } = await stoppedAgent();
+  assert.deepEqual(readdirSync(stateDir), [SNAPSHOT_FILE]);
+  await removeSnapshots(stateDir);
+  assert.deepEqual(readdirSync(stateDir), []);
 });
 
 test('it never replaces what the API has delivered', async () => {
