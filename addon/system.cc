@@ -2,6 +2,7 @@
 
 #include <bpf/bpf.h>
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <sys/file.h>
 #include <sys/socket.h>
 
@@ -42,6 +43,20 @@ Napi::Value netnsCookie(Call call) {
   return Napi::BigInt::New(call.Env(), cookie);
 }
 
+// Sends a whole IP packet, whatever its source address.
+Napi::Value sendPacket(Call call) {
+  auto packet = viewBytes(call[0]);
+  auto destination = viewBytes(call[1]);
+  const auto *address = reinterpret_cast<const sockaddr *>(destination.data());
+  if (destination.size() < sizeof(sockaddr))
+    throw SystemError{"send a packet", EINVAL};
+  Descriptor raw(
+      check(socket(address->sa_family, SOCK_RAW | SOCK_CLOEXEC, IPPROTO_RAW), "open a raw socket"));
+  check(sendto(raw.get(), packet.data(), packet.size(), 0, address, destination.size()),
+        "send a packet");
+  return call.Env().Undefined();
+}
+
 } // namespace
 
 void defineSystem(Napi::Object exports) {
@@ -50,6 +65,7 @@ void defineSystem(Napi::Object exports) {
   define(exports, "tryLock", tryLock);
   define(exports, "exchangePaths", exchangePaths);
   define(exports, "netnsCookie", netnsCookie);
+  define(exports, "sendPacket", sendPacket);
 }
 
 } // namespace holdfast

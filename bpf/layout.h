@@ -228,6 +228,8 @@ enum settings_flags : __u32 {
   SETTINGS_POD_SOCKETS = 1 << 4,
   // Hand-back: known flows go on, and new ones are left to another proxy.
   SETTINGS_DRAINING = 1 << 5,
+  // Hand-back: conntrack has the flows, so every tc and XDP hook stops at the same moment.
+  SETTINGS_BYPASS = 1 << 15,
 };
 
 enum detector : __u32 { DETECTOR_NONE, DETECTOR_NETWORK, DETECTOR_DEVICE };

@@ -139,9 +139,7 @@ INLINE bool outlives_udp_flow(struct flow *flow, const struct packet *packet) {
     return true;
   if (!connection->id)
     return false;
-  // A busy UDP flow would never drain. A stand-in flow has no other proxy to go to.
   return lost_its_backend(connection) ||
-         (is_enabled(SETTINGS_DRAINING) && !packet->stand_in_label) ||
          ((flow->flags & FLOW_WATCHED) && is_given_up_on(connection, &packet->tuple.source));
 }
 

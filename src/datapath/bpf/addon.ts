@@ -111,6 +111,9 @@ interface Addon {
   /** Program ids, in the order in which they run. */
   attachedPrograms(target: number, attachType: number): Promise<number[]>;
 
+  /** Sends a whole IP packet, whatever its source. `destination` is a `struct sockaddr`. */
+  sendPacket(packet: Buffer, destination: Buffer): void;
+
   /** Sends one message, and returns all messages up to and including the one that ends the answer. */
   netlinkRequest(protocol: number, message: Buffer): Promise<Buffer>;
   /** Events carry the `portId` of the socket whose request caused them. */

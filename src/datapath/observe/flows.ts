@@ -1,6 +1,6 @@
 import { isProbe } from '../../model/probe-ports.ts';
 import { nameOf, namesOf } from '../maps/codec.ts';
-import { flowCodec, FlowFlags, FlowState, tupleCodec } from '../maps/layout.gen.ts';
+import { flowCodec, FlowFlags, FlowState, Protocol, Side, tupleCodec } from '../maps/layout.gen.ts';
 import { storedFlows } from '../maps/stored-flows.ts';
 import type { Tables } from '../maps/table.ts';
 import {
@@ -21,6 +21,14 @@ export interface FlowRow extends Conversation {
   readonly idleSeconds: number;
 }
 
+/** What it takes to hand a flow to conntrack, or to reset it. */
+export interface FlowDetails {
+  /** The source that the node's stack sees. Undefined if the flow is translated only at egress. */
+  readonly innerSource: Endpoint | undefined;
+  /** TCP: the sequence number that each end expects next. SCTP: the tag that each end expects. */
+  readonly expected: { readonly client: number; readonly backend: number };
+}
+
 const { state, flags, seen, innerPort, wirePort, connection } = flowCodec.fields;
 
 export function fieldOf<T>(
@@ -31,7 +39,19 @@ export function fieldOf<T>(
 }
 
 /** Takes constant memory. The readiness probe's flows are left out. */
-export async function* readFlows(tables: Tables, filter: TrafficFilter): AsyncGenerator<FlowRow> {
+export function readFlows(tables: Tables, filter: TrafficFilter): AsyncGenerator<FlowRow> {
+  return readRows(tables, filter, (row) => row);
+}
+
+export function readFlowDetails(tables: Tables): AsyncGenerator<FlowRow & FlowDetails> {
+  return readRows(tables, {}, (row, key, value) => Object.assign(row, detailsOf(key, value)));
+}
+
+async function* readRows<T>(
+  tables: Tables,
+  filter: TrafficFilter,
+  finish: (row: FlowRow, key: Buffer, value: Buffer) => T,
+): AsyncGenerator<T> {
   const names = new Names(tables);
   for await (const batch of storedFlows(tables.flows.map)) {
     const now = process.hrtime.bigint();
@@ -44,13 +64,27 @@ export async function* readFlows(tables: Tables, filter: TrafficFilter): AsyncGe
       const source = fieldOf(value, wirePort)
         ? { address: wireSource, port: fieldOf(value, wirePort) }
         : { address: client.address, port: fieldOf(value, innerPort) || client.port };
-      yield Object.assign(conversation, {
+      const row = Object.assign(conversation, {
         seenAs:
           source.address === client.address && source.port === client.port ? undefined : source,
         state: nameOf(FlowState, fieldOf(value, state)),
         flags: namesOf(FlowFlags, fieldOf(value, flags)),
         idleSeconds: Math.max(0, Math.floor(Number(now - fieldOf(value, seen)) / 1e9)),
       });
+      yield finish(row, key, value);
     }
   }
+}
+
+function detailsOf(key: Buffer, value: Buffer): FlowDetails {
+  const { source, side, protocol } = tupleCodec.read(key, 0);
+  const [client, backend] = fieldOf(value, connection).progress;
+  return {
+    innerSource:
+      side === Side.INGRESS ? { address: source, port: fieldOf(value, innerPort) } : undefined,
+    expected:
+      protocol === Protocol.SCTP
+        ? { client: backend?.next ?? 0, backend: client?.next ?? 0 }
+        : { client: client?.acknowledged ?? 0, backend: backend?.acknowledged ?? 0 },
+  };
 }
