@@ -1,7 +1,7 @@
 // On every network, what others have set up on the node keeps working.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
-import { both, eventually, FAMILIES, forBothFamilies, Lab, NETWORKS } from '../lab/index.ts';
+import { both, eventually, FAMILIES, forBothFamilies, Lab, PLAIN_NETWORKS } from '../lab/index.ts';
 import { SERVER_PORT, SERVICE_PORT, TRANSPORTS, udp } from '../lab/index.ts';
 
 const FLAVOURS = TRANSPORTS.flatMap((protocol) => FAMILIES.map((family) => [protocol, family]));
@@ -35,7 +35,7 @@ const direct =
   (host, port = SERVER_PORT) =>
   (protocol, family) => ({ protocol, address: host.address[family], port });
 
-for (const network of NETWORKS) {
+for (const network of PLAIN_NETWORKS) {
   describe(`on the network ${network}`, () => {
     let lab, node, friend, stranger, outsider, banned, near, far, services;
     const nodePort = (service) => direct(node, service.nodePortNumber);

@@ -9,7 +9,7 @@ export * from './kube/objects.ts';
 export { Lab } from './lab.ts';
 export { addAddresses, addRoutes, addVeth, disableOffloads, forBothFamilies } from './links.ts';
 export { mountBpffs, Namespace } from './namespace.ts';
-export { NETWORKS } from './networks/index.ts';
+export { NETWORKS, PLAIN_NETWORKS } from './networks/index.ts';
 export { attempt, Daemon, run } from './process.ts';
 export { SERVICE_PORT } from './service.ts';
 export { tcp, TRANSPORTS, udp } from './traffic/types.ts';

@@ -4,6 +4,7 @@ import { disableOffloads } from './links.ts';
 import { Marker } from './marker.ts';
 import type { Namespace } from './namespace.ts';
 import { type Network, NETWORK_STYLES } from './networks/index.ts';
+import type { NetworkPolicy } from './networks/style.ts';
 import { LabNode, Pod, type PodOptions } from './node.ts';
 import type { ProxyKind } from './proxies/proxy.ts';
 import { Outsider, Router } from './router.ts';
@@ -144,7 +145,19 @@ export class Lab {
 
   /** Wipes out every node's proxy and starts another. For a live change, use the nodes' own. */
   async useProxy(kind: ProxyKind, flags?: readonly string[]): Promise<void> {
-    await Promise.all(this.nodes.map((node) => node.useProxy(kind, flags)));
+    await Promise.all(
+      this.nodes.map(async (node) => {
+        await node.useProxy(kind, flags);
+        if (node.kubeProxy.running) await NETWORK_STYLES[this.network].resync?.(node);
+      }),
+    );
+  }
+
+  /** Has the network's policy engine enforce a NetworkPolicy on the pod. */
+  async isolate(pod: Pod, policy: NetworkPolicy): Promise<void> {
+    const style = NETWORK_STYLES[this.network];
+    if (!style.isolate) throw new Error(`The network ${this.network} has no policy engine`);
+    await style.isolate(pod, policy);
   }
 
   /** Needed only before another lab starts in the same file: the sandbox cleans up on exit. */

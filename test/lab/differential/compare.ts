@@ -34,10 +34,21 @@ export async function compareProxies(
   );
   const differs = (each: Case): boolean => !agree(scene, each, reference, candidate);
 
-  const disputed = cases.filter(differs).filter(met('dropped'));
+  const unexpected = (each: Case): boolean =>
+    each.allowed !== undefined && each.allowed !== met('answered')(each);
+
+  const disputed = cases.filter((each) => differs(each) || unexpected(each)).filter(met('dropped'));
   if (disputed.length > 0) {
     await proxies.useKubeProxy();
     reference = new Map([...reference, ...(await observe(scene, disputed, () => PATIENT_MS))]);
+  }
+  const surprises = cases
+    .filter(unexpected)
+    .map(({ name }) => `${name}: ${list(reference.get(name))}`);
+  if (surprises.length > 0) {
+    throw new Error(
+      `The node's policy is not as meant, even with kube-proxy:\n${surprises.join('\n')}`,
+    );
   }
   return cases
     .filter(differs)

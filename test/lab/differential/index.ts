@@ -3,3 +3,5 @@ export { observe } from './observe.ts';
 export { randomState, ZONES } from './random-state.ts';
 export { setScene } from './scene.ts';
 export { exposeTable } from './table.ts';
+export { assertMatchesKubeProxy, nodeSocketCases, startScene } from './node-state.ts';
+export { hostEndpointCases, networkPolicyCases } from './policies.ts';

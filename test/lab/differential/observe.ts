@@ -30,7 +30,8 @@ export async function observe(
     for (let count = 0; count < each.probes; count++) {
       // Once one probe has been answered, a reply is due to the others.
       const timeoutMs = count === 0 ? timeoutOf(each) : PATIENT_MS;
-      const { verdict, backend, source } = await each.from.probe(each.target, { timeoutMs });
+      const options = { ...each.socket, timeoutMs };
+      const { verdict, backend, source } = await each.from.probe(each.target, options);
       const sighting = { verdict, backend, source: source && (owners.get(source) ?? source) };
       seen.set(describe(sighting), sighting);
       if (verdict !== 'answered') break;

@@ -3,7 +3,7 @@ import type { Host } from '../host.ts';
 import type { Lab } from '../lab.ts';
 import type { LabNode } from '../node.ts';
 import type { LabService } from '../service.ts';
-import type { Target, Transport } from '../traffic/types.ts';
+import type { SocketOptions, Target, Transport } from '../traffic/types.ts';
 
 export const ORIGINS = ['pod', 'node', 'outside', 'backend', 'far-pod', 'far-node'] as const;
 export const PLACES = ['local', 'remote', 'local-host', 'remote-host', 'off-cluster'] as const;
@@ -45,6 +45,9 @@ export interface Case extends Dial {
   readonly target: Target;
   /** How many probes it takes to see every backend that may answer. */
   readonly probes: number;
+  readonly socket?: SocketOptions;
+  /** Whether kube-proxy must answer, where that shows that a policy is really in force. */
+  readonly allowed?: boolean;
 }
 
 export async function setScene(lab: Lab): Promise<Scene> {

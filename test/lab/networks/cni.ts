@@ -26,7 +26,7 @@ async function addWith(pod: Pod, type: string, config: object): Promise<CniResul
 }
 
 /** The real `ptp` or `bridge` plugin, chained with `portmap`. */
-export function cniPlugin(type: 'ptp' | 'bridge'): NetworkStyle {
+export function cniPlugin(type: 'ptp' | 'bridge', mtu = 1500): NetworkStyle {
   const settings = type === 'ptp' ? {} : { bridge: POD_BRIDGE, isGateway: true, hairpinMode: true };
   return {
     async setUp(node, router) {
@@ -43,7 +43,7 @@ export function cniPlugin(type: 'ptp' | 'bridge'): NetworkStyle {
         gateway: hostIn(podCidrs, 1)[family],
       }));
       const ipam = { type: 'static', addresses, routes: [{ dst: '0.0.0.0/0' }, { dst: '::/0' }] };
-      const prevResult = await addWith(pod, type, { ...settings, ipam });
+      const prevResult = await addWith(pod, type, { ...settings, mtu, ipam });
       await addWith(pod, 'portmap', { prevResult, runtimeConfig: { portMappings: pod.hostPorts } });
 
       const veth = prevResult.interfaces.find(({ name }) => name.startsWith('veth'));

@@ -1,3 +1,8 @@
+import { awsVpc } from '../cnis/aws.ts';
+import { calico } from '../cnis/calico.ts';
+import { flannel } from '../cnis/flannel.ts';
+import { k3s } from '../cnis/k3s.ts';
+import { gke, kindnet } from '../cnis/masquerade-agent.ts';
 import { bridged } from './bridge.ts';
 import { cniPlugin } from './cni.ts';
 import { routed } from './routed.ts';
@@ -5,7 +10,8 @@ import { tun } from './tun.ts';
 import { twoUplinks } from './two-uplinks.ts';
 import { vxlan } from './vxlan.ts';
 
-export const NETWORK_STYLES = {
+/** One for each kind of device and route, with the fewest rules that make it work. */
+const PLAIN = {
   routed,
   bridge: bridged({ netfilter: true }),
   'bridge-no-netfilter': bridged({ netfilter: false }),
@@ -16,5 +22,20 @@ export const NETWORK_STYLES = {
   'cni-bridge': cniPlugin('bridge'),
 };
 
+/** The devices, routes, rules and filters that a real CNI leaves on a node. */
+const CNIS = {
+  calico: calico('none'),
+  'calico-vxlan': calico('vxlan'),
+  'calico-ipip': calico('ipip'),
+  'aws-vpc': awsVpc,
+  flannel,
+  k3s,
+  kindnet,
+  gke,
+};
+
+export const NETWORK_STYLES = { ...PLAIN, ...CNIS };
+
 export type Network = keyof typeof NETWORK_STYLES;
 export const NETWORKS = Object.keys(NETWORK_STYLES) as Network[];
+export const PLAIN_NETWORKS = Object.keys(PLAIN) as Network[];

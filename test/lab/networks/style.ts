@@ -11,6 +11,18 @@ export interface NetworkStyle {
   join(node: LabNode, peer: LabNode): Promise<void>;
   /** Gives the pod its `eth0`, and its node the other end, named `pod.device`. */
   attach(pod: Pod): Promise<void>;
+  /** Enforces a NetworkPolicy on the pod. Only a CNI with a policy engine has this. */
+  isolate?(pod: Pod, policy: NetworkPolicy): Promise<void>;
+  /** What the CNI's agent does on finding that kube-proxy has put rules ahead of its own. */
+  resync?(node: LabNode): Promise<void>;
+}
+
+/** The pods that are allowed, on their server port. A direction that is left out stays open. */
+export interface NetworkPolicy {
+  readonly ingress?: readonly Pod[];
+  readonly egress?: readonly Pod[];
+  /** The ClusterIPs in front of the `egress` pods, for an engine that works before DNAT. */
+  readonly clusterIPs?: readonly PerFamily[];
 }
 
 /** Pod addresses are routable on the nodes' network, and masqueraded beyond it. */

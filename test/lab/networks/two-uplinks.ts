@@ -68,7 +68,11 @@ function markPrimaryConnections(node: LabNode): Promise<void> {
 }
 
 /** The cloud drops what the second uplink sends from an address that is not its own. */
-function checkSources(router: Router, node: LabNode, secondAddress: PerFamily): Promise<void> {
+export function checkSources(
+  router: Router,
+  node: LabNode,
+  secondAddress: PerFamily,
+): Promise<void> {
   const port = router.portOf([node, 'eth1']);
   return router.nft(`
     table bridge source_check {

@@ -26,6 +26,12 @@ export class Holdfast extends ProxyProcess {
     return this.node.attempt([...this.program, ...args, ...this.#locations()]);
   }
 
+  /** What `holdfast status` says translates new connections, and what on the node needs netfilter. */
+  async nat(): Promise<{ mode: string; reasons?: string[] }> {
+    const command = [...this.program, 'status', '--json', ...this.#locations()];
+    return JSON.parse(await this.node.run(command)).nat;
+  }
+
   async remove(): Promise<void> {
     if (!(await this.kill())) return;
     for (const path of [join(this.bpfRoot, 'holdfast'), this.stateDir]) {
