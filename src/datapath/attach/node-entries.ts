@@ -96,6 +96,7 @@ export function settingsOf(view: NodeView, { netns, standIns, draining }: Kernel
       COVER_NEW_PODS: config.socketLb !== 'host',
       POD_SOCKETS: config.socketLb === 'all',
       DRAINING: draining,
+      BYPASS: false,
     }),
     tcpEstablishedSeconds: config.flowTimeouts.tcpEstablished,
     tcpCloseWaitSeconds: config.flowTimeouts.tcpCloseWait,
