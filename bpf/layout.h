@@ -7,9 +7,9 @@
 
 enum constants {
 #ifdef TEST_NEXT_LAYOUT
-  LAYOUT_VERSION = 2,
+  LAYOUT_VERSION = 3,
 #else
-  LAYOUT_VERSION = 1,
+  LAYOUT_VERSION = 2,
 #endif
   // A flow is found under at most this many tuples.
   TUPLES_PER_FLOW = 4,
@@ -25,6 +25,8 @@ enum constants {
   SCHEDULE_PAGE_SIZE = 960,
   // How long a backend may leave a new flow unanswered before that counts against it.
   ANSWER_TIMEOUT_MS = 1000,
+  // How many of a set's backends the nftables table knows, for packets that carry no tag.
+  FALLBACK_BACKENDS = 8,
 };
 
 // IPv4 is stored IPv4-mapped, so that both families take one path.
@@ -180,6 +182,24 @@ struct range {
   __u32 pad;
 };
 
+// Netfilter NAT's tag, as it stands in a packet's priority: the prefix, the masquerade bit, 23 bits
+// of id, and the four bits that choose a qdisc's band, which stay as they were.
+enum tag_bits : __u32 {
+  TAG_PREFIX = 0xe0000000,
+  TAG_PREFIX_MASK = 0xf0000000,
+  TAG_MASQUERADE = 0x08000000,
+  TAG_BAND_MASK = 0xf,
+  TAG_REJECT = TAG_PREFIX | 0x10,
+  TAG_DROP = TAG_PREFIX | 0x20,
+};
+
+// Keyed by `struct member_key`, and kept only under netfilter NAT. An entry whose address is all
+// zeros is the agent's own, and names a set's backends in the fallback.
+struct tag {
+  __u32 priority;
+  seal seal;
+};
+
 // For people and tools; no program reads it. Strings are padded with zeros.
 struct port_name {
   char service[128];
@@ -228,6 +248,8 @@ enum settings_flags : __u32 {
   SETTINGS_POD_SOCKETS = 1 << 4,
   // Hand-back: known flows go on, and new ones are left to another proxy.
   SETTINGS_DRAINING = 1 << 5,
+  // New connections get a tag for netfilter, in place of BPF NAT.
+  SETTINGS_NETFILTER = 1 << 6,
   // Hand-back: conntrack has the flows, so every tc and XDP hook stops at the same moment.
   SETTINGS_BYPASS = 1 << 15,
 };
@@ -310,6 +332,8 @@ enum flow_flags : __u16 {
   FLOW_IS_LOAD = 1 << 7,
   // Its answers, or their absence, bear on its backend's health.
   FLOW_WATCHED = 1 << 8,
+  // Netfilter translates it. Its owner is the tuple that a hook sees, and its one link the reverse.
+  FLOW_NETFILTER = 1 << 9,
 };
 
 enum flow_marks : __u8 {
@@ -337,8 +361,12 @@ struct connection {
   // Not yet added to `traffic`: packets in the top 26 bits, bytes in the rest.
   __u64 uncounted;
   struct backend backend;
-  // With `wire_port`, the source on the wire; unset until the first packet leaves.
-  struct address wire_source;
+  union {
+    // With `wire_port`, the source on the wire; unset until the first packet leaves.
+    struct address wire_source;
+    // Under FLOW_NETFILTER: with `inner_port`, what the client asked for.
+    struct address frontend;
+  };
   union {
     // TCP and SCTP; the client first.
     struct tcp_progress progress[2];

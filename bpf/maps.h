@@ -36,6 +36,7 @@ MAP(members, HASH, struct member_key, struct member, 1 << 14, BPF_F_NO_PREALLOC)
 MAP(member_removals, ARRAY, __u32, struct counter, 1, 0);
 MAP(schedules, HASH, struct schedule_key, struct schedule_page, 1 << 12, BPF_F_NO_PREALLOC);
 MAP(source_ranges, LPM_TRIE, struct range_key, struct range, 1 << 20, BPF_F_NO_PREALLOC);
+MAP(tags, HASH, struct member_key, struct tag, 1 << 10, BPF_F_NO_PREALLOC);
 MAP(names, HASH, struct port_key, struct port_name, 1 << 14, BPF_F_NO_PREALLOC);
 
 // The node.
@@ -74,6 +75,7 @@ struct {
 const volatile struct exported_types {
   enum constants constants;
   enum seal_constants seal_constants;
+  enum tag_bits tag_bits;
   enum family family;
   struct trace_event trace_event;
 } exported_types = {};

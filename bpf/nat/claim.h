@@ -20,6 +20,7 @@ struct flow_scratch {
   struct tuple key;
   struct tuple other_key;
   struct frontend other_frontend;
+  struct conntrack_entry entry;
   // The id of the client's network namespace, if it is a pod of this node; otherwise negative.
   __s32 client_netns;
   bool replaces;

@@ -29,7 +29,7 @@ SUBPROGRAM int follow_quote(struct __sk_buff *skb, const struct packet *error,
   reverse(&quoted->tuple);
   enum following result = follow_on_device(quoted, translation, skb->ifindex, JUST_LOOK);
   reverse(&quoted->tuple);
-  return result == FOLLOW_TRANSLATED;
+  return result == FOLLOW_TRANSLATED && translation->exit != EXIT_UNTOUCHED;
 }
 
 SUBPROGRAM int pass_icmp_error(struct __sk_buff *skb, const struct packet *error,

@@ -136,6 +136,8 @@ enum following {
   FOLLOW_OUTLIVED,
   // The flow is to be masqueraded, and has no source on the wire yet.
   FOLLOW_NEEDS_SOURCE,
+  // Netfilter translates this UDP flow, if conntrack still has it.
+  FOLLOW_UNCONFIRMED,
 };
 
 enum follow_mode {
@@ -147,21 +149,30 @@ enum follow_mode {
   ONLY_WIRE_REPLIES = 1 << 3,
 };
 
+// Once answered, a busy flow asks conntrack only once in each tick of the clock.
+INLINE bool needs_confirming(const struct match *match, instant at) {
+  return match->owner.protocol == PROTOCOL_UDP && match->owner.side == SIDE_INGRESS &&
+         (match->flow->state == FLOW_OPENING || match->flow->seen != at);
+}
+
 SUBPROGRAM int follow_flow(const struct packet *packet, struct translation *out, __u32 ifindex,
                            enum follow_mode mode) {
   struct match match;
   if (!packet || !out || !match_flow(&packet->tuple, &match) ||
       ((mode & ONLY_WIRE_REPLIES) && match.role != ROLE_WIRE_REPLY))
     return FOLLOW_UNKNOWN;
-  if (match.role == ROLE_OWNER && !(mode & (JUST_LOOK | JUST_OPENED)) &&
-      outlives_flow(match.flow, packet))
+  bool may_restart = match.role == ROLE_OWNER && !(mode & (JUST_LOOK | JUST_OPENED));
+  if (may_restart && outlives_flow(match.flow, packet))
     return FOLLOW_OUTLIVED;
   if (match.role == ROLE_INNER && !match.flow->wire_port)
     return FOLLOW_NEEDS_SOURCE;
 
   bool short_cut = !(mode & THROUGH_STACK) && may_take_short_cut(&match, &packet->tuple);
   instant at = now_cheaply();
-  translate(&match, &packet->tuple, short_cut, at, out);
+  if (!(match.flow->flags & FLOW_NETFILTER))
+    translate(&match, &packet->tuple, short_cut, at, out);
+  else if (may_restart && needs_confirming(&match, at))
+    return FOLLOW_UNCONFIRMED;
   if (!match_holds(&match, &packet->tuple)) {
     out->exit = EXIT_UNTOUCHED;
     return FOLLOW_UNKNOWN;

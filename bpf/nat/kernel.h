@@ -18,6 +18,12 @@ struct nf_conntrack_man {
 };
 struct nf_conntrack_tuple {
   struct nf_conntrack_man src;
+  struct {
+    union nf_inet_addr u3;
+    union {
+      __be16 all;
+    } u;
+  } dst;
 };
 struct nf_conntrack_tuple_hash {
   struct nf_conntrack_tuple tuple;
@@ -57,6 +63,17 @@ INLINE __u32 to_sock_tuple(struct bpf_sock_tuple *out, const struct tuple *tuple
   out->ipv6.dport = tuple->destination_port;
   return sizeof(out->ipv6);
 }
+
+struct conntrack_entry {
+  // Where the first packet was addressed, and where netfilter sent it.
+  struct backend frontend;
+  struct backend backend;
+  bool exists;
+  // The tuple that found it is that of the answers.
+  bool is_reply;
+  bool is_translated;
+  bool is_answered;
+};
 
 enum conntrack_use { CONNTRACK_NONE, CONNTRACK_REQUEST, CONNTRACK_REPLY, CONNTRACK_TRANSLATED };
 

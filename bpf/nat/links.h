@@ -15,6 +15,8 @@
 #include "table.h"
 
 INLINE bool has_link(const struct tuple *owner, const struct flow *flow, enum role role) {
+  if (flow->flags & FLOW_NETFILTER)
+    return role == ROLE_INNER_REPLY;
   if (role == ROLE_WIRE_REPLY)
     return flow->wire_port;
   return owner->side == SIDE_INGRESS && (role == ROLE_INNER_REPLY || flow->flags & FLOW_MASQUERADE);
@@ -23,6 +25,10 @@ INLINE bool has_link(const struct tuple *owner, const struct flow *flow, enum ro
 INLINE void set_link_key(struct tuple *key, const struct tuple *owner, const struct flow *flow,
                          enum role role) {
   const struct backend *backend = &flow->connection.backend;
+  if (flow->flags & FLOW_NETFILTER) {
+    set_reply(key, owner, owner->side == SIDE_INGRESS ? SIDE_EGRESS : SIDE_INGRESS);
+    return;
+  }
   if (role == ROLE_INNER) {
     set_source(key, &owner->source, flow->inner_port);
     set_destination(key, &backend->address, backend->port);

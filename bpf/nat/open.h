@@ -69,6 +69,8 @@ SUBPROGRAM int find_service(struct __sk_buff *skb, bool replacing) {
     stands_in = steering;
   }
 
+  if (is_enabled(SETTINGS_NETFILTER) && !stands_in && !is_loopback(&request->tuple.destination))
+    return READ_ABSENT;
   enum reading found = find_frontend(&request->tuple, request->origin, &request->frontend);
   if (found == READ_ABSENT || stands_in)
     return found;
@@ -132,6 +134,21 @@ INLINE void draft_flow(struct __sk_buff *skb, struct flow_scratch *scratch,
   flow->connection.serial = bpf_get_prandom_u32();
 }
 
+// Inserts the owner of a flow whose links are in place. If that fails, the links go too.
+INLINE bool publish_flow(struct flow_scratch *scratch) {
+  struct flow *flow = &scratch->flow;
+  bool inserted = insert_flow(&scratch->owner, flow);
+  if (inserted && issue_ticket(&scratch->owner, flow->connection.serial)) {
+    if (flow->flags & FLOW_IS_LOAD)
+      add_load(flow->connection.id, &flow->connection.backend, 1);
+    return true;
+  }
+  if (inserted)
+    delete_flow(&scratch->owner);
+  remove_links(&scratch->owner, flow, false);
+  return false;
+}
+
 // Links go in first and the owner last, so that no packet finds half a flow.
 SUBPROGRAM int install_flow(struct __sk_buff *skb, bool inner_is_ours) {
   struct flow_scratch *scratch = get_flow_scratch();
@@ -150,17 +167,8 @@ SUBPROGRAM int install_flow(struct __sk_buff *skb, bool inner_is_ours) {
       return refuse_packet(scratch, OUTCOME_DROP_NO_FREE_PORT);
   }
 
-  bool inserted = insert_flow(&scratch->owner, flow);
-  if (inserted && issue_ticket(&scratch->owner, flow->connection.serial)) {
-    if (flow->flags & FLOW_IS_LOAD)
-      add_load(flow->connection.id, &flow->connection.backend, 1);
-    return EXIT_ONWARD;
-  }
-  if (inserted)
-    delete_flow(&scratch->owner);
-  remove_links(&scratch->owner, flow, false);
   // Another CPU may have made the same flow a moment ago, which is just as good.
-  if (find_flow(&scratch->owner))
+  if (publish_flow(scratch) || find_flow(&scratch->owner))
     return EXIT_ONWARD;
   return refuse_packet(scratch, OUTCOME_DROP_FLOW_TABLE_FULL);
 }
@@ -169,7 +177,8 @@ SUBPROGRAM int install_flow(struct __sk_buff *skb, bool inner_is_ours) {
 INLINE bool remove_outlived(struct flow_scratch *scratch, const struct packet *packet) {
   const struct flow *flow = find_flow(&scratch->owner);
   // A stand-in flow is also outlived when its port goes to a socket that wants another Service.
-  bool keep_answers = flow && scratch->owner.protocol == PROTOCOL_UDP &&
+  bool keep_answers = flow && !(flow->flags & FLOW_NETFILTER) &&
+                      scratch->owner.protocol == PROTOCOL_UDP &&
                       flow->connection.udp.stand_in_label == packet->stand_in_label;
   return remove_flow(&scratch->owner, &scratch->removed, keep_answers);
 }
@@ -197,16 +206,20 @@ SUBPROGRAM int choose_destination(struct __sk_buff *skb, enum reading found) {
   return EXIT_ONWARD;
 }
 
+INLINE void announce_choice(const struct request *request, bool moved) {
+  report(moved ? OUTCOME_FLOW_MOVED : OUTCOME_FLOW_OPENED, &request->tuple, request->frontend.id,
+         &request->backend);
+  if (request->set.watched)
+    note_attempt(request);
+}
+
 INLINE void announce_flow(const struct flow_scratch *scratch, bool moved) {
   const struct connection *connection = &scratch->flow.connection;
   const struct tuple *asked = &scratch->request.tuple;
   if (connection->id)
-    report(moved ? OUTCOME_FLOW_MOVED : OUTCOME_FLOW_OPENED, asked, connection->id,
-           &connection->backend);
+    announce_choice(&scratch->request, moved);
   if (!connection->id || scratch->flow.inner_port != scratch->owner.source_port)
     report(OUTCOME_PORT_REMAPPED, asked, connection->id, &connection->backend);
-  if (scratch->flow.flags & FLOW_WATCHED)
-    note_attempt(&scratch->request);
 }
 
 // A bridge's ports see frames that are for the bridge as another host's.

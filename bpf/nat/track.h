@@ -137,7 +137,8 @@ INLINE bool outlives_udp_flow(struct flow *flow, const struct packet *packet) {
   struct connection *connection = &flow->connection;
   if (connection->udp.stand_in_label != packet->stand_in_label)
     return true;
-  if (!connection->id)
+  // The node's own netfilter flows are translated before any hook, and moved by the agent.
+  if (!connection->id || ((flow->flags & FLOW_NETFILTER) && packet->tuple.side == SIDE_EGRESS))
     return false;
   return lost_its_backend(connection) ||
          ((flow->flags & FLOW_WATCHED) && is_given_up_on(connection, &packet->tuple.source));

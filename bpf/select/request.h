@@ -13,6 +13,10 @@ enum requester : __u8 {
   BY_SOCKET,
   // The same, in a pod whose packets meet no hook.
   BY_SOCKET_ALONE,
+  // A socket of the node's under netfilter NAT, whose packets will be observed.
+  BY_TAGGED_SOCKET,
+  // Netfilter has let it through and given it a backend already.
+  BY_CONNTRACK,
 };
 
 // The backends that a connection may go to.

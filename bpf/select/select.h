@@ -41,7 +41,7 @@ INLINE struct backend_set set_in(port_id id, const struct port *port, enum scope
 
 INLINE bool needs_masquerade(const struct request *request, const struct port *port) {
   if (request->frontend.kind != FRONTEND_CLUSTER_IP)
-    return !(port->flags & PORT_EXTERNAL_LOCAL);
+    return !(port->flags & PORT_EXTERNAL_LOCAL) || request->origin == ORIGIN_NODE;
   return is_enabled(SETTINGS_MASQUERADE_ALL) ||
          (request->origin != ORIGIN_POD && has_detector(&request->tuple.source));
 }
@@ -75,7 +75,8 @@ SUBPROGRAM int apply_policy(struct request *request) {
   if (!port.cluster_count)
     return refuse(request, OUTCOME_DROP_NO_ENDPOINTS);
 
-  if (request->frontend.kind == FRONTEND_LOAD_BALANCER && (port.flags & PORT_SOURCE_RANGES)) {
+  if (request->frontend.kind == FRONTEND_LOAD_BALANCER && (port.flags & PORT_SOURCE_RANGES) &&
+      request->requester != BY_CONNTRACK) {
     if (request->requester != BY_PACKET)
       return CHOICE_NONE;
     if (!source_is_admitted(request))

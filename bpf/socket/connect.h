@@ -5,8 +5,6 @@
 #include "eligible.h"
 #include "steering.h"
 
-enum socket_verdict { SOCKET_AS_IS, SOCKET_REDIRECT, SOCKET_REFUSE };
-
 // The stand-in address is routed to loopback, so a socket that is connected to it always meets the
 // packet path, whatever routes the node has. One that is bound to a device could not reach it.
 INLINE bool can_stand_in(const struct bpf_sock_addr *call, const struct request *request) {
@@ -37,8 +35,6 @@ INLINE enum socket_verdict connect_to_backend(struct request *request, enum read
 SUBPROGRAM int steer_connect(struct bpf_sock_addr *call, struct request *request) {
   if (!request)
     return SOCKET_AS_IS;
-  // A socket can be connected more than once.
-  bpf_sk_storage_delete(&steerings, call->sk);
   enum reading found = find_socket_frontend(call, request);
   if (found == READ_ABSENT)
     return SOCKET_AS_IS;

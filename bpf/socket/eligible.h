@@ -5,6 +5,8 @@
 #include "../report.h"
 #include "../select/select.h"
 
+enum socket_verdict { SOCKET_AS_IS, SOCKET_REDIRECT, SOCKET_REFUSE };
+
 // When each network namespace first used a socket.
 MAP(namespaces, LRU_HASH, __u64, struct moment, 1 << 12, 0);
 

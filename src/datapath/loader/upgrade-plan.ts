@@ -11,6 +11,7 @@ export const SERVICE_TABLES = [
   'source_ranges',
   'schedules',
   'names',
+  'tags',
 ] as const;
 export type ServiceTableName = (typeof SERVICE_TABLES)[number];
 export type TableSizes = Partial<Record<ServiceTableName, number>>;
