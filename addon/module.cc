@@ -6,6 +6,7 @@ static Napi::Object initialize(Napi::Env /*env*/, Napi::Object exports) {
   holdfast::defineLinks(exports);
   holdfast::defineMaps(exports);
   holdfast::defineNetlink(exports);
+  holdfast::defineNode(exports);
   holdfast::defineObjects(exports);
   holdfast::definePrograms(exports);
   holdfast::defineRing(exports);

@@ -105,6 +105,7 @@ void defineHeartbeat(Napi::Object exports);
 void defineLinks(Napi::Object exports);
 void defineMaps(Napi::Object exports);
 void defineNetlink(Napi::Object exports);
+void defineNode(Napi::Object exports);
 void defineObjects(Napi::Object exports);
 void definePrograms(Napi::Object exports);
 void defineRing(Napi::Object exports);

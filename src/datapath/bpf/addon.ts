@@ -110,6 +110,13 @@ interface Addon {
   linkInfo(fd: number): Promise<LinkInfo>;
   /** Program ids, in the order in which they run. */
   attachedPrograms(target: number, attachType: number): Promise<number[]>;
+  /** The same for many devices in one call. A device that has gone is passed over. */
+  programsOnDevices(
+    indexes: readonly number[],
+    attachType: number,
+  ): Promise<{ index: number; id: number }[]>;
+  /** A getsockopt of legacy iptables. The answer is as long as the question. */
+  xtablesGet(family: number, option: number, question: Buffer): Promise<Buffer>;
 
   /** Sends a whole IP packet, whatever its source. `destination` is a `struct sockaddr`. */
   sendPacket(packet: Buffer, destination: Buffer): void;
