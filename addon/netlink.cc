@@ -2,6 +2,8 @@
 #include <cstring>
 #include <mutex>
 
+#include <arpa/inet.h>
+#include <linux/filter.h>
 #include <linux/netlink.h>
 #include <sys/socket.h>
 
@@ -115,8 +117,23 @@ private:
   bool overrun_ = false;
 };
 
+// Drops, before they are queued, the events that one socket's own requests cause.
+void ignoreEventsFrom(int netlink, uint32_t portId) {
+  std::array<sock_filter, 4> code{{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(nlmsghdr, nlmsg_pid)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, ntohl(portId), 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, 0),
+      BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
+  }};
+  sock_fprog filter{code.size(), code.data()};
+  check(setsockopt(netlink, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof(filter)),
+        "filter netlink");
+}
+
 Napi::Value netlinkWatch(Call call) {
   auto netlink = std::make_shared<Descriptor>(openNetlink(toInt(call[0]), toUint(call[1])));
+  if (call[3].IsNumber())
+    ignoreEventsFrom(netlink->get(), toUint(call[3]));
   auto inbox = std::make_shared<Inbox>();
   // With a queue of one, a burst of events makes one call.
   auto notify =

@@ -16,6 +16,7 @@ import { localityOf } from '../sync/locality.ts';
 import { registerTableMetrics } from '../sync/metrics.ts';
 import { Probe } from './probe/probe.ts';
 import { Reconciler } from '../sync/reconciler.ts';
+import type { NetfilterNat } from '../sync/writers/netfilter-nat.ts';
 import type { ServiceTables } from '../sync/writers/tables.ts';
 
 export interface AgentParts {
@@ -26,6 +27,7 @@ export interface AgentParts {
   readonly datapath: Datapath;
   readonly tables: ServiceTables;
   readonly cache: MapCache;
+  readonly netfilter: NetfilterNat;
   readonly builtIn: readonly ProxiedPort[];
 }
 
@@ -54,7 +56,7 @@ export class Agent {
       syncStarted: (scope) => this.health.syncStarted(scope),
     });
     this.drift = new DriftWatch({ ...parts, reconciler: this.reconciler });
-    this.nat = new NatChooser(parts);
+    this.nat = new NatChooser({ ...parts, datapath: parts.netfilter });
     registerTableMetrics(registry, this.reconciler, limit);
 
     store.on('node', () => void this.#followNode());
@@ -94,7 +96,7 @@ export class Agent {
   }
 
   #faults(): string[] {
-    const faults = this.parts.datapath.faults();
+    const faults = [...this.parts.datapath.faults(), ...this.parts.netfilter.faults()];
     if (faults.length === 0 && this.#probe.fault !== undefined) faults.push(this.#probe.fault);
     const [unwritten, ...others] = this.reconciler.notices.servicesWith('ServiceNotProgrammed');
     if (unwritten !== undefined) {

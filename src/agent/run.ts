@@ -14,6 +14,7 @@ import { VERSION } from '../version.ts';
 import { Agent } from './agent.ts';
 import { adopt } from '../sync/audit.ts';
 import { BpfMaps } from '../sync/writers/bpf-maps.ts';
+import { NetfilterNat } from '../sync/writers/netfilter-nat.ts';
 import { listenForProbes } from './probe/listeners.ts';
 
 /** Runs until SIGTERM or SIGINT. Whenever and however it ends, nothing leaves the kernel. */
@@ -47,9 +48,20 @@ async function start(config: AgentConfig, signal: AbortSignal): Promise<Agent> {
   registerDatapathMetrics(datapath, registry, config);
   const tables = new BpfMaps(datapath);
   const cache = await adopt(tables);
+  const netfilter = new NetfilterNat({ config, registry, datapath, maps: tables, cache });
   const builtIn = await listenForProbes(cache, signal);
 
-  const agent = new Agent({ config, registry, store, source, datapath, tables, cache, builtIn });
+  const agent = new Agent({
+    config,
+    registry,
+    store,
+    source,
+    datapath,
+    tables,
+    cache,
+    netfilter,
+    builtIn,
+  });
   await serveApi(agent, config.apiSocket, signal);
   await agent.health.listen();
   await tuneKernel(config.kernelTuning);

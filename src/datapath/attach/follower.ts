@@ -1,3 +1,4 @@
+import type { NatMode } from '../../config/agent-config.ts';
 import { addon } from '../bpf/addon.ts';
 import type { Attachments, Programs } from './attachments.ts';
 import type { Entry } from '../maps/entries.ts';
@@ -5,7 +6,7 @@ import { SettingsFlags } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
 import { listAddresses, listInterfaces } from '../netlink/interfaces.ts';
 import type { Findings } from './findings.ts';
-import { type HookOptions, planHooks } from './hooks.ts';
+import { type Hook, type HookOptions, planHooks } from './hooks.ts';
 import { NodeMap } from './node-map.ts';
 import { Network } from './network.ts';
 import {
@@ -13,16 +14,21 @@ import {
   deviceEntries,
   type NodeConfig,
   type NodeFacts,
+  type NodeView,
   settingsOf,
 } from './node-entries.ts';
 import { StandInRoutes } from './stand-in.ts';
 
-export interface Pass {
+export interface Description {
   readonly facts: NodeFacts;
+  readonly nat: NatMode;
+  readonly findings: Findings;
+}
+
+export interface Pass extends Description {
   readonly programs: Programs;
   /** Ask the kernel about every attachment, rather than only about those that are new. */
   readonly verify: boolean;
-  readonly findings: Findings;
 }
 
 /**
@@ -50,11 +56,33 @@ export class Follower {
     };
   }
 
-  async converge({ facts, programs, verify, findings }: Pass): Promise<void> {
-    const network = new Network(await listInterfaces(), await listAddresses());
-    const view = { config: this.#config, facts, network };
-    const hooks = planHooks(network, this.#options);
+  /** Writes the maps, and attaches nothing. */
+  async describe(pass: Description): Promise<void> {
+    await this.#describe(await this.#view(pass), pass, []);
+  }
+
+  async converge(pass: Pass): Promise<void> {
+    const { programs, verify, findings } = pass;
+    const view = await this.#view(pass);
+    const hooks = planHooks(view.network, this.#options);
     const xdpHooks = hooks.filter(({ mechanism }) => mechanism === 'xdp');
+    // A program must find its device and the settings from its first packet on.
+    const finishAttaching = await this.#describe(view, pass, xdpHooks);
+    await this.#attachments.converge(hooks, programs, verify, findings);
+    await finishAttaching();
+  }
+
+  async #view({ facts }: Description): Promise<NodeView> {
+    const network = new Network(await listInterfaces(), await listAddresses());
+    return { config: this.#config, facts, network };
+  }
+
+  /** Returns what is left to write once the hooks are in place. */
+  async #describe(
+    view: NodeView,
+    { nat, findings }: Description,
+    xdpHooks: readonly Hook[],
+  ): Promise<() => Promise<void>> {
     const hasXdp = (index: number): boolean =>
       xdpHooks.some((hook) => hook.target === index && this.#attachments.has(hook));
     const { addresses, devices, settings } = this.#nodeMaps;
@@ -66,24 +94,29 @@ export class Follower {
       if (await to.converge(entries)) findings.repaired('node-map', name);
     };
 
-    // A program must find its device and the settings from its first packet on.
     const standIns = await this.#routes.converge(view, findings);
     await write('addresses', addresses, addressEntries(view));
     await write('devices', devices, deviceEntries(view, hasXdp));
     const writeSettings = (draining: boolean): Promise<void> => {
-      const value = settingsOf(view, { netns: this.#netns, standIns, draining });
+      const value = settingsOf(view, { netns: this.#netns, standIns, draining, nat });
       return write('settings', settings, [{ key: 0, value }]);
     };
     // No flow may open while the device that its replies arrive on could still lack its hook.
-    const isPartlyAttached = this.#attachments.isEmpty || this.#isDraining();
+    const isPartlyAttached =
+      this.#attachments.isEmpty || hasFlag(this.#settings, SettingsFlags.DRAINING);
     await writeSettings(isPartlyAttached);
-    await this.#attachments.converge(hooks, programs, verify, findings);
-    if (isPartlyAttached) await writeSettings(false);
-    if (xdpHooks.length > 0) await write('devices', devices, deviceEntries(view, hasXdp));
+    return async () => {
+      if (isPartlyAttached) await writeSettings(false);
+      if (xdpHooks.length > 0) await write('devices', devices, deviceEntries(view, hasXdp));
+    };
   }
+}
 
-  /** As an agent leaves it that is killed while it first attaches, and as an uninstall does. */
-  #isDraining(): boolean {
-    return ((this.#settings.get(0)?.flags ?? 0) & SettingsFlags.DRAINING) !== 0;
-  }
+/** An earlier agent's choice, or BPF NAT in a new datapath. */
+export function pinnedNatMode({ settings }: Tables): NatMode {
+  return hasFlag(settings, SettingsFlags.NETFILTER) ? 'netfilter' : 'bpf';
+}
+
+function hasFlag(settings: Tables['settings'], flag: number): boolean {
+  return ((settings.get(0)?.flags ?? 0) & flag) !== 0;
 }

@@ -1,5 +1,5 @@
 // What the maps that describe the node should hold. Nothing here has effects.
-import type { AgentConfig } from '../../config/agent-config.ts';
+import type { AgentConfig, NatMode } from '../../config/agent-config.ts';
 import { nodePortRanges } from '../../config/node-port-addresses.ts';
 import { type Address, FAMILIES, type Family, familyOf, readAddress } from '../../net/address.ts';
 import { type Cidr, cidrContains, wideLengthOf } from '../../net/cidr.ts';
@@ -78,9 +78,13 @@ interface KernelState {
   /** Those that have a route. */
   readonly standIns: Partial<Record<Family, Address>>;
   readonly draining: boolean;
+  readonly nat: NatMode;
 }
 
-export function settingsOf(view: NodeView, { netns, standIns, draining }: KernelState): Settings {
+export function settingsOf(
+  view: NodeView,
+  { netns, standIns, draining, nat }: KernelState,
+): Settings {
   const { config } = view;
   return {
     nodeNetns: netns,
@@ -94,7 +98,9 @@ export function settingsOf(view: NodeView, { netns, standIns, draining }: Kernel
       LOCALHOST_NODE_PORTS: config.localhostNodePorts && servesNodePorts(view, '127.0.0.1'),
       SHORT_CUT: config.shortCut !== 'off',
       COVER_NEW_PODS: config.socketLb !== 'host',
-      POD_SOCKETS: config.socketLb === 'all',
+      // A socket that is translated hides its frontend from netfilter.
+      POD_SOCKETS: config.socketLb === 'all' && nat === 'bpf',
+      NETFILTER: nat === 'netfilter',
       DRAINING: draining,
       BYPASS: false,
     }),

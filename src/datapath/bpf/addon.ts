@@ -132,6 +132,7 @@ interface Addon {
     protocol: number,
     groups: number,
     changed: (events: Buffer | undefined) => void,
+    ignoredPortId?: number,
   ): Stop;
 
   pin(fd: number, path: string): void;

@@ -1,10 +1,11 @@
+import { EventEmitter } from 'node:events';
 import { totalmem } from 'node:os';
 import { isDeepStrictEqual } from 'node:util';
 import type { Registry } from 'prom-client';
 import type { AgentConfig, NatMode } from '../../config/agent-config.ts';
 import { log } from '../../log.ts';
 import { Findings } from '../attach/findings.ts';
-import { Follower } from '../attach/follower.ts';
+import { Follower, pinnedNatMode } from '../attach/follower.ts';
 import type { Hook, HookOptions } from '../attach/hooks.ts';
 import type { NodeFacts } from '../attach/node-entries.ts';
 import { addon, builtFile, type Stop } from '../bpf/addon.ts';
@@ -37,8 +38,13 @@ export interface DatapathStatus {
   readonly warnings: readonly string[];
 }
 
+interface DatapathEvents {
+  /** The maps that describe the node have been brought up to date. */
+  followed: [];
+}
+
 /** The agent's hold on the kernel's side of Holdfast. Letting go of it removes nothing. */
-export class Datapath {
+export class Datapath extends EventEmitter<DatapathEvents> {
   readonly tables: Tables = tablesOf((name) => this.maps.get(name));
   readonly #folder: PinFolder;
   readonly #installation: Installation;
@@ -51,7 +57,7 @@ export class Datapath {
   readonly #stops: Stop[] = [];
   #stopHeartbeat: Stop | undefined;
   #facts: NodeFacts;
-  #natMode: NatMode = 'bpf';
+  #natMode: NatMode | undefined;
   #adopted = false;
   #attached = false;
   #mayGrowFlowsAt = 0;
@@ -62,6 +68,7 @@ export class Datapath {
     hooks: HookOptions,
     folder: PinFolder,
   ) {
+    super();
     const object = new BpfObject(builtFile('holdfast.bpf.o'));
     this.#folder = folder;
     this.#flowBounds = flowBoundsOf(config, totalmem());
@@ -130,13 +137,23 @@ export class Datapath {
   }
 
   get natMode(): NatMode {
-    return this.#natMode;
+    return (this.#natMode ??= pinnedNatMode(this.tables));
   }
 
   /** New connections are translated this way from now on. Open ones stay as they are. */
   async setNatMode(mode: NatMode): Promise<void> {
+    if (mode === this.natMode) return;
     this.#natMode = mode;
     if (this.#attached) await this.#follow();
+  }
+
+  /** Fills the maps that describe the node, for a reader that cannot wait for `attach`. */
+  describeNode(): Promise<void> {
+    return this.#queue.run(async () => {
+      if (this.#attached) return;
+      const pass = { facts: this.#facts, nat: this.natMode, findings: new Findings() };
+      await this.#follower.describe(pass);
+    });
   }
 
   /** Call this once the Service tables are filled. From then on, devices are followed. */
@@ -234,7 +251,8 @@ export class Datapath {
       writeNote(this.#folder.serving, facts);
     }
     const { programs } = this.#installation.current;
-    await this.#follower.converge({ facts, programs, verify, findings });
+    await this.#follower.converge({ facts, nat: this.natMode, programs, verify, findings });
+    this.emit('followed');
   }
 
   /** A pass that fails is a fault until one succeeds. */

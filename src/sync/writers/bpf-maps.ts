@@ -1,3 +1,4 @@
+import { EventEmitter } from 'node:events';
 import { packKeys, type StoredEntry, unpackEntries } from '../../datapath/maps/entries.ts';
 import type { TableOf, Tables } from '../../datapath/maps/table.ts';
 import { CODECS, type EntryCodec, type WholeValue } from '../plan/codec.ts';
@@ -10,10 +11,12 @@ interface Maps {
   reserve(need: Counts): Promise<void>;
 }
 
-export class BpfMaps implements ServiceTables {
+/** Emits `writing` before each batch, while the cache still holds what the batch replaces. */
+export class BpfMaps extends EventEmitter<{ writing: [batch: Batch] }> implements ServiceTables {
   readonly #maps: Maps;
 
   constructor(maps: Maps) {
+    super();
     this.#maps = maps;
     // The last agent may have been killed between removing a member and saying so.
     this.#announceRemovedMembers();
@@ -29,7 +32,9 @@ export class BpfMaps implements ServiceTables {
     return this.#maps.reserve(need);
   }
 
-  write({ table, deletes, entries }: Batch): void {
+  write(batch: Batch): void {
+    this.emit('writing', batch);
+    const { table, deletes, entries } = batch;
     const { map, codec } = this.#open(table);
     if (deletes) {
       map.delete(entries.map((entry) => codec.encodeKey(entry)));

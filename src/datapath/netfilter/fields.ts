@@ -1,0 +1,46 @@
+// The bytes of the table's keys and values. See `Element` for the form.
+import { endianness } from 'node:os';
+import {
+  type Address,
+  addressBytes,
+  familyOf,
+  type Protocol,
+  PROTOCOL_NUMBERS,
+} from '../../net/address.ts';
+import type { Cidr } from '../../net/cidr.ts';
+
+const LITTLE = endianness() === 'LE';
+
+export function addressField(address: Address): string {
+  return familyOf(address) === 'IPv4'
+    ? String.fromCharCode(...address.split('.').map(Number))
+    : addressBytes(address).toString('latin1');
+}
+
+export function tagField(tag: number): string {
+  const [a, b, c, d] = [tag >>> 24, (tag >>> 16) & 0xff, (tag >>> 8) & 0xff, tag & 0xff];
+  return LITTLE ? String.fromCharCode(d, c, b, a) : String.fromCharCode(a, b, c, d);
+}
+
+export function backendField(address: Address, port: number): string {
+  return addressField(address) + portField(port);
+}
+
+export function frontendField(address: Address, protocol: Protocol, port: number): string {
+  const number = String.fromCharCode(PROTOCOL_NUMBERS[protocol], 0, 0, 0);
+  return addressField(address) + number + portField(port);
+}
+
+/** Every source in `range`, for the frontend whose field is given. */
+export function rangeField(frontend: string, range: Cidr): string {
+  const first = addressField(range.address);
+  const last = Array.from(first, (byte, nth) => {
+    const hostBits = 0xff >> Math.min(8, Math.max(0, range.length - 8 * nth));
+    return String.fromCharCode(byte.charCodeAt(0) | hostBits);
+  });
+  return frontend + first + frontend + last.join('');
+}
+
+function portField(port: number): string {
+  return String.fromCharCode(port >> 8, port & 0xff, 0, 0);
+}

@@ -1,0 +1,187 @@
+// The nftables table of netfilter NAT. Its rules never change with the Services: only its sets do.
+//
+// BPF tags a connection's first packet, and the chain `translate` applies the tag. A packet that no
+// program could tag gets a fallback tag from its frontend, which names a few backends to pick from.
+import { FAMILIES, type Family, PROTOCOL_NUMBERS } from '../../net/address.ts';
+import { FALLBACK_BACKENDS, TagBits } from '../maps/layout.gen.ts';
+import { AF_INET, AF_INET6 } from '../netlink/message.ts';
+import * as nft from '../netlink/nft-expressions.ts';
+import { type ChainSpec, type FieldType, HOOKS, type SetSpec } from '../netlink/nft-messages.ts';
+
+export const TABLE_NAME = 'holdfast';
+
+/** In a fallback tag, the band's bits hold the index of its last backend, and this flag. */
+export const FALLBACK_CHECKS_SOURCE = FALLBACK_BACKENDS;
+const FALLBACK_INDEX_MASK = FALLBACK_BACKENDS - 1;
+
+/** iptables and kube-proxy translate at -100, and masquerade at 100. */
+export const PRIORITIES = { beforeHostNat: -101, afterHostNat: -99, fallback: -98, masquerade: 99 };
+
+export interface RulesetOptions {
+  readonly masqueradeBit: number;
+  /** Lets the node's own NAT rules have the first word on a frontend. */
+  readonly afterHostNat: boolean;
+}
+
+const IP = {
+  IPv4: { nfproto: AF_INET, type: 'ipv4_addr', bytes: 4, protocolAt: 9, sourceAt: 12 },
+  IPv6: { nfproto: AF_INET6, type: 'ipv6_addr', bytes: 16, protocolAt: 6, sourceAt: 8 },
+} as const;
+
+/** The set in each family. `frontends` has the keys of `node`, since Linux 6.1 cannot test a map. */
+export const SETS = { IPv4: setsOf('IPv4'), IPv6: setsOf('IPv6') };
+export const ALL_SETS: readonly SetSpec[] = FAMILIES.flatMap((each) => Object.values(SETS[each]));
+
+type SetRole = 'backends' | 'sourceRanges' | 'frontends' | 'node' | 'forwarded' | 'nodePortIPs';
+
+function setsOf(family: Family): Readonly<Record<SetRole, SetSpec>> {
+  const address = IP[family].type;
+  const frontend: FieldType[] = [address, 'inet_proto', 'inet_service'];
+  const named = (name: string): string => `${name}-${family.toLowerCase()}`;
+  return {
+    backends: { name: named('backends'), key: ['classid'], value: [address, 'inet_service'] },
+    sourceRanges: { name: named('source-ranges'), key: [...frontend, address], hasRanges: true },
+    frontends: { name: named('frontends'), key: frontend },
+    node: { name: named('node-fallback'), key: frontend, value: ['classid'] },
+    forwarded: { name: named('forwarded-fallback'), key: frontend, value: ['classid'] },
+    nodePortIPs: { name: named('nodeport-ips'), key: [address] },
+  };
+}
+
+type Rule = nft.Expression[];
+
+export function chainsOf({ masqueradeBit, afterHostNat }: RulesetOptions): ChainSpec[] {
+  const mark = 2 ** masqueradeBit;
+  const priority = afterHostNat ? PRIORITIES.afterHostNat : PRIORITIES.beforeHostNat;
+  const isTagged = priorityHas(TagBits.PREFIX_MASK, TagBits.PREFIX);
+  const applyTag = [...changeMeta('priority', ~TagBits.BAND_MASK), nft.goTo('translate')];
+  const fallbackChain = (name: string, hook: number, map: 'node' | 'forwarded'): ChainSpec => ({
+    name,
+    base: { hook, priority: PRIORITIES.fallback },
+    rules: forEachFrontend((family) => [
+      nft.mapThrough(SETS[family][map].name),
+      nft.storeMeta('priority'),
+      nft.goTo('pick'),
+    ]),
+  });
+
+  return [
+    { name: 'translate', rules: translateRules(mark) },
+    { name: 'pick', rules: pickRules() },
+    {
+      name: 'prerouting',
+      base: { hook: HOOKS.prerouting, priority },
+      rules: [[...isTagged, ...applyTag]],
+    },
+    {
+      name: 'output',
+      base: { hook: HOOKS.output, priority },
+      // A tunnel's outer packet inherits the tag of the socket inside it.
+      rules: forEachFrontend((family) => [nft.isIn(SETS[family].frontends.name), ...applyTag]).map(
+        (rule) => [...isTagged, ...rule],
+      ),
+    },
+    fallbackChain('prerouting-fallback', HOOKS.prerouting, 'forwarded'),
+    fallbackChain('output-fallback', HOOKS.output, 'node'),
+    {
+      name: 'postrouting',
+      base: { hook: HOOKS.postrouting, priority: PRIORITIES.masquerade },
+      rules: [
+        [...isTagged, nft.loadConstant(0), nft.storeMeta('priority')],
+        // The mark is cleared, or a tunnel's outer packet would be masqueraded too.
+        [...metaHas('mark', mark, mark), ...changeMeta('mark', ~mark), nft.masquerade()],
+      ],
+    },
+  ];
+}
+
+function translateRules(mark: number): Rule[] {
+  const { REJECT, DROP, MASQUERADE } = TagBits;
+  const idBits = ~(MASQUERADE | FALLBACK_CHECKS_SOURCE);
+  // The kernel needs no rule for each protocol, but `nft -f` would refuse a saved copy without.
+  const dnatRules = Object.values(PROTOCOL_NUMBERS).flatMap((protocol) =>
+    FAMILIES.map((family) => [
+      ...isFamily(family),
+      nft.loadMeta('l4proto'),
+      nft.compare('==', Buffer.of(protocol)),
+      nft.loadMeta('priority'),
+      nft.bitwise(idBits),
+      nft.mapThrough(SETS[family].backends.name),
+      nft.dnat(IP[family].nfproto, IP[family].bytes / 4),
+    ]),
+  );
+  return [
+    [...priorityHas(idBits, REJECT), nft.rejectPortUnreachable()],
+    [...priorityHas(idBits, DROP), nft.drop()],
+    [...priorityHas(MASQUERADE, MASQUERADE), ...changeMeta('mark', ~mark, mark)],
+    ...dnatRules,
+  ];
+}
+
+/** The index stays at n with a chance of one in n + 1, or steps down: so all are equally likely. */
+function pickRules(): Rule[] {
+  const sourceRules = FAMILIES.map((family) => {
+    const { bytes, protocolAt, sourceAt } = IP[family];
+    const words = bytes / 4;
+    return [
+      ...priorityHas(FALLBACK_CHECKS_SOURCE, FALLBACK_CHECKS_SOURCE),
+      ...isFamily(family),
+      loadDestination(family),
+      // Not `meta l4proto`: nft 1.0 cannot load that again in front of a set of ranges.
+      nft.loadPayload('network', protocolAt, 1, words),
+      loadPort(words + 1),
+      nft.loadPayload('network', sourceAt, bytes, words + 2),
+      nft.isNotIn(SETS[family].sourceRanges.name),
+      nft.drop(),
+    ];
+  });
+  const steps = [];
+  for (let index = FALLBACK_INDEX_MASK; index > 0; index--) {
+    steps.push([
+      ...priorityHas(FALLBACK_INDEX_MASK, index),
+      nft.loadRandom(index + 1),
+      nft.compare('!=', 0),
+      ...changeMeta('priority', ~0, index ^ (index - 1)),
+    ]);
+  }
+  return [...sourceRules, ...steps, [nft.goTo('translate')]];
+}
+
+/** Rules that load the packet's frontend and go on with `rest`. An exact address beats a NodePort. */
+function forEachFrontend(rest: (family: Family) => Rule): Rule[] {
+  return FAMILIES.flatMap((family) => {
+    const { bytes } = IP[family];
+    const address = loadDestination(family);
+    const tail = [nft.loadMeta('l4proto', bytes / 4), loadPort(bytes / 4 + 1), ...rest(family)];
+    const isNodePortIP = [address, nft.isIn(SETS[family].nodePortIPs.name)];
+    return [
+      [...isFamily(family), address, ...tail],
+      [...isFamily(family), ...isNodePortIP, address, nft.bitwise(Buffer.alloc(bytes)), ...tail],
+    ];
+  });
+}
+
+function isFamily(family: Family): Rule {
+  return [nft.loadMeta('nfproto'), nft.compare('==', Buffer.of(IP[family].nfproto))];
+}
+
+function loadDestination(family: Family): nft.Expression {
+  const { sourceAt, bytes } = IP[family];
+  return nft.loadPayload('network', sourceAt + bytes, bytes);
+}
+
+function loadPort(word: number): nft.Expression {
+  return nft.loadPayload('transport', 2, 2, word);
+}
+
+function metaHas(key: 'priority' | 'mark', mask: number, value: number): Rule {
+  return [nft.loadMeta(key), nft.bitwise(mask), nft.compare('==', value)];
+}
+
+function priorityHas(mask: number, value: number): Rule {
+  return metaHas('priority', mask, value);
+}
+
+function changeMeta(key: 'priority' | 'mark', mask: number, xor = 0): Rule {
+  return [nft.loadMeta(key), nft.bitwise(mask, xor), nft.storeMeta(key)];
+}

@@ -1,0 +1,249 @@
+// Messages that build and read one nftables table of the family inet. Nothing here has effects.
+import { encode, u16, u32 } from '../maps/codec.ts';
+import {
+  attribute,
+  Attributes,
+  message,
+  type Message,
+  nested,
+  NLM_F_CREATE,
+  NLM_F_DUMP,
+  NLM_F_REQUEST,
+} from './message.ts';
+import { bigEndian, type Expression } from './nft-expressions.ts';
+
+const NFNL_SUBSYS_NFTABLES = 10;
+const NFNL_MSG = { BATCH_BEGIN: 16, BATCH_END: 17 };
+const NFT_MSG = {
+  NEWTABLE: 0,
+  DELTABLE: 2,
+  NEWCHAIN: 3,
+  GETCHAIN: 4,
+  DELCHAIN: 5,
+  NEWRULE: 6,
+  DELRULE: 8,
+  NEWSET: 9,
+  NEWSETELEM: 12,
+  GETSETELEM: 13,
+  DELSETELEM: 14,
+};
+const NFPROTO_INET = 1;
+const NFGENMSG_BYTES = 4;
+const NLM_F_APPEND = 0x800;
+const NLA_F_NESTED = 0x8000;
+const NF_ACCEPT = 1;
+const NFT_SET = { INTERVAL: 0x4, MAP: 0x8, CONCAT: 0x80 };
+const ELEMENT = { KEY: 1, DATA: 2, KEY_END: 10 };
+/** An attribute's length has 16 bits. */
+const ELEMENTS_PER_MESSAGE = 400;
+
+export const HOOKS = { prerouting: 0, output: 3, postrouting: 4 };
+
+/** The kernel only stores a type's number, so that `nft` can print the set. */
+const TYPES = {
+  ipv4_addr: { id: 7, bytes: 4 },
+  ipv6_addr: { id: 8, bytes: 16 },
+  inet_proto: { id: 12, bytes: 1 },
+  inet_service: { id: 13, bytes: 2 },
+  classid: { id: 23, bytes: 4 },
+};
+export type FieldType = keyof typeof TYPES;
+
+export interface SetSpec {
+  readonly name: string;
+  readonly key: readonly FieldType[];
+  readonly value?: readonly FieldType[];
+  readonly hasRanges?: boolean;
+}
+
+export interface ChainSpec {
+  readonly name: string;
+  /** Every base chain is a NAT chain. */
+  readonly base?: { readonly hook: number; readonly priority: number };
+  readonly rules: readonly (readonly Expression[])[];
+}
+
+/**
+ * Bytes are held in latin1 strings, which a Map can compare. Each field is padded to four bytes.
+ * In a set of ranges, the key is the first value followed by the last.
+ */
+export interface Element {
+  readonly key: string;
+  /** Empty in a set that is no map. */
+  readonly value: string;
+}
+
+/** One transaction: the kernel applies all of it at one instant, or none. */
+export function transaction(messages: readonly Buffer[]): Buffer {
+  const subsystem = [Buffer.of(0, 0, 0, NFNL_SUBSYS_NFTABLES)];
+  return Buffer.concat([
+    message(NFNL_MSG.BATCH_BEGIN, NLM_F_REQUEST, subsystem),
+    ...messages,
+    message(NFNL_MSG.BATCH_END, NLM_F_REQUEST, subsystem),
+  ]);
+}
+
+export class TableMessages {
+  readonly #name: string;
+
+  constructor(name: string) {
+    this.#name = name;
+  }
+
+  /** Also wakes a table that has been made dormant. */
+  addTable(): Buffer {
+    return this.#message(NFT_MSG.NEWTABLE, NLM_F_CREATE, bigEndian(2, 0));
+  }
+
+  deleteTable(): Buffer {
+    return this.#message(NFT_MSG.DELTABLE, 0);
+  }
+
+  addChain({ name, base }: ChainSpec): Buffer {
+    const hook = base && [
+      nested(4, bigEndian(1, base.hook), bigEndian(2, base.priority)),
+      bigEndian(5, NF_ACCEPT),
+      attribute(7, 'nat'),
+    ];
+    return this.#message(NFT_MSG.NEWCHAIN, NLM_F_CREATE, attribute(3, name), ...(hook ?? []));
+  }
+
+  deleteChain(name: string): Buffer {
+    return this.#message(NFT_MSG.DELCHAIN, 0, attribute(3, name));
+  }
+
+  listChains(): Buffer {
+    return this.#message(NFT_MSG.GETCHAIN, NLM_F_DUMP);
+  }
+
+  /** The kernel lists the chains of every table. */
+  chainsIn(payloads: readonly Buffer[]): Omit<ChainSpec, 'rules'>[] {
+    return payloads.flatMap((payload) => {
+      const chain = new Attributes(payload, NFGENMSG_BYTES);
+      if (chain.text(1) !== this.#name) return [];
+      const name = chain.text(3) ?? '';
+      const [hook, priority = 0] = [1, 2].map((type) => chain.nested(4).bigEndian(type));
+      return hook === undefined ? { name } : { name, base: { hook, priority: priority | 0 } };
+    });
+  }
+
+  addRules({ name, rules }: ChainSpec): Buffer[] {
+    const flags = NLM_F_CREATE | NLM_F_APPEND;
+    return rules.map((rule) =>
+      this.#message(NFT_MSG.NEWRULE, flags, attribute(2, name), nested(4, ...rule)),
+    );
+  }
+
+  deleteAllRules(): Buffer {
+    return this.#message(NFT_MSG.DELRULE, 0);
+  }
+
+  /** `id` must differ among the sets of one transaction. */
+  addSet({ name, key, value, hasRanges }: SetSpec, id: number): Buffer {
+    const flags = (value ? NFT_SET.MAP : 0) | (hasRanges ? NFT_SET.INTERVAL | NFT_SET.CONCAT : 0);
+    const fields = key.map((type) => nested(1, bigEndian(1, TYPES[type].bytes)));
+    return this.#message(
+      NFT_MSG.NEWSET,
+      NLM_F_CREATE,
+      attribute(2, name),
+      bigEndian(3, flags),
+      bigEndian(4, typeId(key)),
+      bigEndian(5, bytesOf(key)),
+      ...(value ? [bigEndian(6, typeId(value)), bigEndian(7, bytesOf(value))] : []),
+      ...(hasRanges ? [nested(9, nested(2, ...fields))] : []),
+      bigEndian(10, id),
+      attribute(13, Buffer.concat([byteOrderNote(0, key), byteOrderNote(1, value ?? [])])),
+    );
+  }
+
+  addElements(set: SetSpec, elements: readonly Element[]): Buffer[] {
+    return this.#elementMessages(NFT_MSG.NEWSETELEM, set, elements);
+  }
+
+  deleteElements(set: SetSpec, keys: readonly string[]): Buffer[] {
+    const elements = keys.map((key) => ({ key, value: '' }));
+    return this.#elementMessages(NFT_MSG.DELSETELEM, set, elements);
+  }
+
+  flushSet({ name }: SetSpec): Buffer {
+    return this.#message(NFT_MSG.DELSETELEM, 0, attribute(2, name));
+  }
+
+  listElements({ name }: SetSpec): Buffer {
+    return this.#message(NFT_MSG.GETSETELEM, NLM_F_DUMP, attribute(2, name));
+  }
+
+  /** Whether an event is about this table, or anything in it. */
+  isAboutTable({ payload }: Message): boolean {
+    return (
+      payload[0] === NFPROTO_INET && new Attributes(payload, NFGENMSG_BYTES).text(1) === this.#name
+    );
+  }
+
+  #elementMessages(type: number, set: SetSpec, elements: readonly Element[]): Buffer[] {
+    const flags = type === NFT_MSG.NEWSETELEM ? NLM_F_CREATE : 0;
+    const messages = [];
+    for (let start = 0; start < elements.length; start += ELEMENTS_PER_MESSAGE) {
+      const list = packElements(set, elements.slice(start, start + ELEMENTS_PER_MESSAGE));
+      messages.push(this.#message(type, flags, attribute(2, set.name), nested(3, list)));
+    }
+    return messages;
+  }
+
+  #message(type: number, flags: number, ...attributes: Buffer[]): Buffer {
+    return message((NFNL_SUBSYS_NFTABLES << 8) | type, NLM_F_REQUEST | flags, [
+      Buffer.of(NFPROTO_INET, 0, 0, 0),
+      attribute(1, this.#name),
+      ...attributes,
+    ]);
+  }
+}
+
+export function elementsIn(payload: Buffer): Element[] {
+  return new Attributes(payload, NFGENMSG_BYTES).list(3).map((element) => {
+    const part = (type: number): string => element.nested(type).bytes(1)?.toString('latin1') ?? '';
+    return { key: part(ELEMENT.KEY) + part(ELEMENT.KEY_END), value: part(ELEMENT.DATA) };
+  });
+}
+
+/** Restoring a table takes tens of thousands of these, so they are written in place. */
+function packElements({ key: type, hasRanges }: SetSpec, elements: readonly Element[]): Buffer {
+  const MOST_HEADER_BYTES = 20;
+  const keyBytes = bytesOf(type);
+  const room = elements.reduce((sum, { key, value }) => sum + key.length + value.length, 0);
+  const bytes = Buffer.allocUnsafe(room + elements.length * MOST_HEADER_BYTES);
+  let at = 0;
+  const header = (type: number, length: number): void => {
+    u16.write(4 + length, bytes, at);
+    u16.write(type, bytes, at + 2);
+    at += 4;
+  };
+  const part = (type: number, content: string): void => {
+    header(type | NLA_F_NESTED, 4 + content.length);
+    header(1, content.length);
+    for (let i = 0; i < content.length; i++) bytes[at++] = content.charCodeAt(i);
+  };
+
+  for (const { key, value } of elements) {
+    const second = hasRanges ? key.slice(keyBytes) : value;
+    header(1 | NLA_F_NESTED, 8 + keyBytes + (second ? 8 + second.length : 0));
+    part(ELEMENT.KEY, hasRanges ? key.slice(0, keyBytes) : key);
+    if (second) part(hasRanges ? ELEMENT.KEY_END : ELEMENT.DATA, second);
+  }
+  return bytes.subarray(0, at);
+}
+
+function typeId(fields: readonly FieldType[]): number {
+  return fields.reduce((id, type) => (id << 6) | TYPES[type].id, 0);
+}
+
+function bytesOf(fields: readonly FieldType[]): number {
+  return fields.reduce((sum, type) => sum + Math.ceil(TYPES[type].bytes / 4) * 4, 0);
+}
+
+/** Without this note `nft` prints a priority with its bytes swapped. */
+function byteOrderNote(part: number, fields: readonly FieldType[]): Buffer {
+  const [HOST_ENDIAN, BIG_ENDIAN] = [1, 2];
+  const order = fields[0] === 'classid' ? HOST_ENDIAN : BIG_ENDIAN;
+  return Buffer.concat([Buffer.of(part, u32.size), encode(u32, order)]);
+}
