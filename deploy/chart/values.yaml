@@ -9,8 +9,8 @@ image:
 # The API server's real addresses, as in [https://10.0.0.1:6443]. Not needed on a kubeadm cluster.
 apiServers: []
 
-# Fields of a KubeProxyConfiguration, as in {clusterCIDR: 10.244.0.0/16}. If there are any, they
-# replace kube-proxy's ConfigMap whole.
+# Fields of a KubeProxyConfiguration, as in {clusterCIDR: 10.244.0.0/16}. They are merged over
+# kube-proxy's own, field by field.
 config: {}
 
 # More flags for `holdfast agent`, as in [--xdp=native].

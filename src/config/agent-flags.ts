@@ -26,6 +26,10 @@ const OWN_FLAGS = {
     type: path('DIR'),
     help: 'Read Services and EndpointSlices from the files in a folder, not from a cluster',
   },
+  'pod-config': {
+    type: boolean,
+    help: "Take the configuration and the API server's address from the ConfigMaps that the shipped pod mounts",
+  },
   'cgroup-root': {
     type: path('DIR'),
     help: "The cgroup whose sockets are the node's (default the root of the cgroup2 mount)",

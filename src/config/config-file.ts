@@ -30,12 +30,19 @@ export interface ConfigFile {
   /** Fields that hold a value with no meaning here. */
   readonly ignored: readonly string[];
   readonly warnings: readonly string[];
+  /** As written, by dotted path, for merging another file over this one. */
+  readonly fields: ReadonlyMap<string, unknown>;
 }
 
-export function parseConfigFile(name: string, content: string): ConfigFile {
+/** Fields that the file leaves out come from `base`. Feature gates are merged one by one. */
+export function parseConfigFile(name: string, content: string, base?: ConfigFile): ConfigFile {
   try {
     const warnings: string[] = [];
-    const fields = new Map(flatten(chooseDocument(content, warnings), '', warnings));
+    const fields = new Map(base?.fields);
+    for (const [field, raw] of flatten(chooseDocument(content, warnings), '', warnings)) {
+      const below = fields.get(field);
+      fields.set(field, isMapping(below) && isMapping(raw) ? { ...below, ...raw } : raw);
+    }
     const values = new Map([...fields].map(([field, raw]) => [field, parseField(field, raw)]));
 
     const used = SETTING_ENTRIES.flatMap(([flag, setting]) => {
@@ -50,7 +57,8 @@ export function parseConfigFile(name: string, content: string): ConfigFile {
         ...idle.map(({ field }) => field),
         ...IGNORED_FIELDS.filter((field) => !isZero(fields.get(field))),
       ],
-      warnings: warnings.map((warning) => `${name}: ${warning}`),
+      warnings: [...(base?.warnings ?? []), ...warnings.map((warning) => `${name}: ${warning}`)],
+      fields,
     };
   } catch (cause) {
     throw new HoldfastError('bad-input', `${name}: ${messageOf(cause)}`, { cause });

@@ -7,7 +7,14 @@ import { decodeText } from './text.ts';
 /** The most that a ConfigMap can hold. A real file has about 2 KiB. */
 const MAX_BYTES = 1024 * 1024;
 
-export async function readConfigFile(path: string): Promise<ConfigFile> {
+/** Each further file is merged over those before it. */
+export async function readConfigFile(path: string, ...overrides: string[]): Promise<ConfigFile> {
+  let file = parseConfigFile(path, await readText(path));
+  for (const name of overrides) file = parseConfigFile(name, await readText(name), file);
+  return file;
+}
+
+async function readText(path: string): Promise<string> {
   const bytes = await buffer(createReadStream(path, { end: MAX_BYTES })).catch((cause: unknown) => {
     throw new HoldfastError('bad-input', `cannot read --config ${path}: ${messageOf(cause)}`, {
       cause,
@@ -16,5 +23,5 @@ export async function readConfigFile(path: string): Promise<ConfigFile> {
   if (bytes.length > MAX_BYTES) {
     throw new HoldfastError('bad-input', `${path}: larger than the 1 MiB allowed for --config`);
   }
-  return parseConfigFile(path, decodeText(bytes));
+  return decodeText(bytes);
 }

@@ -1,7 +1,5 @@
 import { CORE_SCHEMA, loadAll, Type, YAMLException } from 'js-yaml';
-
-/** A real configuration has about 70. Aliases can make billions out of a few lines. */
-const MAX_VALUES = 100_000;
+import { limitAliases } from './yaml-aliases.ts';
 
 /** Kubernetes reads YAML 1.1, in which `yes` is true and `010` is eight. */
 const SCHEMA = CORE_SCHEMA.extend({
@@ -17,25 +15,18 @@ const SCHEMA = CORE_SCHEMA.extend({
 
 /** The documents in a YAML or JSON text. A repeated key is only a warning. */
 export function parseYaml(text: string, warn: (warning: string) => void): unknown[] {
-  let documents: unknown[];
   try {
-    documents = load(text, { json: false });
+    return load(text, { json: false });
   } catch (error) {
-    documents = load(text, { json: true });
+    const documents = load(text, { json: true });
     warn(`${(error as Error).message}; the last one counts`);
+    return documents;
   }
-
-  let values = 0;
-  JSON.stringify(documents, (_key, value: unknown) => {
-    if (++values > MAX_VALUES) throw new Error(`holds more than ${MAX_VALUES} values`);
-    return value;
-  });
-  return documents;
 }
 
 function load(text: string, { json }: { json: boolean }): unknown[] {
   try {
-    return loadAll(text, null, { schema: SCHEMA, json });
+    return loadAll(text, null, { schema: SCHEMA, json, listener: limitAliases() });
   } catch (cause) {
     if (!(cause instanceof YAMLException)) throw cause;
     throw new Error(`line ${cause.mark.line + 1}: ${cause.reason}`, { cause });

@@ -5,8 +5,13 @@ export const MAX_OBJECT_BYTES = 32 * 2 ** 20;
 
 /** Splits a byte stream into lines, wherever its chunks happen to end. */
 export class LineSplitter {
+  readonly #maxBytes: number;
   #pending: Buffer[] = [];
   #pendingBytes = 0;
+
+  constructor(maxBytes = MAX_OBJECT_BYTES) {
+    this.#maxBytes = maxBytes;
+  }
 
   /** True while a line has begun and not ended. */
   get midLine(): boolean {
@@ -26,8 +31,8 @@ export class LineSplitter {
     }
     this.#pending.push(chunk.subarray(end));
     this.#pendingBytes += chunk.length - end;
-    if (this.#pendingBytes > MAX_OBJECT_BYTES) {
-      throw new Error(`an object is larger than ${MAX_OBJECT_BYTES / 2 ** 20} MiB`);
+    if (this.#pendingBytes > this.#maxBytes) {
+      throw new Error(`an object is larger than ${this.#maxBytes / 2 ** 20} MiB`);
     }
     return lines.filter((line) => line.trim() !== '');
   }

@@ -90,7 +90,7 @@ test('an outage loses no traffic, is reported once, and is caught up with', asyn
     await healthIs(200, 200, 503);
     const { readyz } = await health(node);
     assert.match(readyz.problems.join(), /is \d+ s old: cannot reach .*ECONNREFUSED/);
-    assert.ok(readyz.dataAgeSeconds > 10);
+    assert.ok(readyz.dataAgeSeconds >= 10);
     assert.ok((await metric(node, 'holdfast_data_age_seconds')) >= readyz.dataAgeSeconds);
     await waitFor('the warning', () => news()[0]);
 

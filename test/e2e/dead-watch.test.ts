@@ -15,7 +15,7 @@ import {
 } from '../lab/index.ts';
 import { metric } from '../lab/agent.ts';
 import { startMiddlebox } from './api/middlebox.ts';
-import { logged, startScene, urlOf } from './api/scene.ts';
+import { logged, proxyToken, startScene, urlOf } from './api/scene.ts';
 
 const { lab, node, peer, x, y, changeApplies, withoutLoss, restartWith } = await startScene();
 const plane = lab.controlPlane;
@@ -31,14 +31,14 @@ const blackHole = (nodePorts: string) => `
   chain output { type filter hook output priority 0;
     ip daddr ${node.address.IPv4} tcp dport ${nodePorts} tcp sport ${plane.port} drop; }`;
 
-// The audit takes up to 45 s to come round, so it runs on the other node in the meantime.
+// Even at this check period the audit takes up to 30 s to come round, so it runs on the other node in the meantime.
 describe('a dead watch', { concurrency: true }, () => {
   it('an event that never arrives is repaired by the audit', async (t) => {
     let swallowed = 0;
     const box = await startMiddlebox(plane, (event) => event.includes('"lossy') && ++swallowed > 0);
     t.after(box.close);
     const lossy = await lab.expose('lossy', { backends: [x], families: ['IPv4'] });
-    await peer.holdfast.start([`--master=${urlOf(box)}`]);
+    await peer.holdfast.start([`--master=${urlOf(box)}`, '--api-check-period=500ms']);
     await lossy.write({ backends: [y] });
     await waitFor('the event to be lost', () => swallowed);
 
@@ -66,7 +66,7 @@ describe('a dead watch', { concurrency: true }, () => {
     it('when a middlebox answers pings but passes no events', async (t) => {
       const box = await startMiddlebox(plane);
       t.after(box.close);
-      await restartWith(`--master=${urlOf(box)}`);
+      await restartWith(`--master=${urlOf(box)}`, '--api-check-period=3s');
       await withoutLoss(() => {
         box.stall();
         return changeApplies(t);
@@ -99,7 +99,7 @@ describe('a dead watch', { concurrency: true }, () => {
     });
 
     it('when the token and the certificate authority are rotated', async (t) => {
-      const [oldToken, newToken] = [await proxyToken('old'), await proxyToken('new')];
+      const [oldToken, newToken] = [await proxyToken(plane, 'old'), await proxyToken(plane, 'new')];
       const certificates = await makeCertificates(API_HOSTS);
       const [successor, box] = await Promise.all([
         plane.addServer(certificates),
@@ -117,7 +117,9 @@ describe('a dead watch', { concurrency: true }, () => {
       await withoutLoss(async () => {
         await plane.api.request('DELETE', '/api/v1/namespaces/default/serviceaccounts/old');
         box.close();
-        await waitFor('the new authority to be refused', () => logged(node, /unable to verify/));
+        await waitFor('the new authority to be refused', () =>
+          logged(node, /unable to (verify|get local issuer)/),
+        );
         copyFileSync(certificates.caFile, caFile);
         await waitFor('the old token to be refused', () => logged(node, /answered 401/));
         writeFileSync(join(dirname(kubeconfig), 'token'), newToken);
@@ -127,17 +129,3 @@ describe('a dead watch', { concurrency: true }, () => {
     });
   });
 });
-
-/** A token of a new service account that has kube-proxy's role. */
-async function proxyToken(name: string) {
-  const accounts = '/api/v1/namespaces/default/serviceaccounts';
-  const metadata = { name };
-  await plane.api.request('POST', accounts, { metadata });
-  await plane.api.request('POST', '/apis/rbac.authorization.k8s.io/v1/clusterrolebindings', {
-    metadata,
-    roleRef: { kind: 'ClusterRole', name: 'system:node-proxier' },
-    subjects: [{ kind: 'ServiceAccount', namespace: 'default', name }],
-  });
-  type Answer = { status: { token: string } };
-  return (await plane.api.request<Answer>('POST', `${accounts}/${name}/token`, {})).status.token;
-}

@@ -184,7 +184,7 @@ test('a file reads the same however it was saved', async () => {
 
 test('aliases that multiply are refused', () => {
   const levels = Array.from({ length: 40 }, (_, n) => `k${n + 1}: &k${n + 1} [*k${n}, *k${n}]`);
-  assert.throws(() => resolve([], `k0: &k0 x\n${levels.join('\n')}`), /more than 100000 values/);
+  assert.throws(() => resolve([], `k0: &k0 x\n${levels.join('\n')}`), /more than 50000 values/);
 });
 
 test('a missing or endless file is refused', async () => {

@@ -3,8 +3,10 @@ import { AGENT_FLAGS } from '../../config/agent-flags.ts';
 import { formatConfigFile } from '../../config/config-file.ts';
 import { tuneKernel } from '../../config/kernel-tuning.ts';
 import { loadConfig } from '../../config/load.ts';
+import { keepKubeProxyConfig } from '../../config/pod.ts';
 import { watchConfigFile } from '../../config/watch-config.ts';
 import { HoldfastError, messageOf } from '../../errors.ts';
+import { recordStateDir, removeSnapshots } from '../../kube/snapshot/paths.ts';
 import { configureLog, log } from '../../log.ts';
 import { VERSION } from '../../version.ts';
 import { defineCommand, type Invocation } from '../command.ts';
@@ -27,6 +29,7 @@ Examples:
 async function run({ flags, given }: Invocation<typeof AGENT_FLAGS>): Promise<void> {
   if (flags.version && flags.version !== 'false') return print(`holdfast ${VERSION}`);
 
+  if (flags['pod-config']) await keepKubeProxyConfig();
   const { config, options, warnings, ignored, overridden } = await loadConfig(given, flags);
   configureLog(config.logging);
   for (const warning of warnings) log.warn(warning);
@@ -44,6 +47,7 @@ async function run({ flags, given }: Invocation<typeof AGENT_FLAGS>): Promise<vo
       drainTimeoutMs: 0,
       onProgress: log.info.bind(log),
     });
+    await removeSnapshots(config.stateDir);
     log.info(result, 'Cleaned up');
     return;
   }
@@ -52,6 +56,8 @@ async function run({ flags, given }: Invocation<typeof AGENT_FLAGS>): Promise<vo
     const message = `${flags.config} has changed: start the agent again to apply it`;
     await watchConfigFile(flags.config, () => exitWith(new HoldfastError('conflict', message)));
   }
+  // If the socket's folder cannot be written, serving the API fails next and says why.
+  await recordStateDir(config.stateDir, config.apiSocket).catch(() => undefined);
   const { runAgent } = await import('../../agent/run.ts');
   await runAgent(config);
 }

@@ -2,23 +2,27 @@ import { setMaxListeners } from 'node:events';
 import type { ApiSourceConfig } from '../../config/agent-config.ts';
 import { jitter, sleep } from '../clock.ts';
 import type { SourceContext } from '../context.ts';
+import { identityOf } from '../snapshot/cluster.ts';
 import { SnapshotKeeper } from '../snapshot/keeper.ts';
 import type { ClusterEvent, Source, SourceStatus } from '../source.ts';
 import { auditForever } from './audit.ts';
+import { BACKGROUND_BACKOFF, Backoff } from './backoff.ts';
 import { ApiClient } from './client.ts';
 import { CLUSTER_IP_ADVICE, Connector } from './connector.ts';
 import { Credentials } from './credentials.ts';
 import { EventSender } from './events.ts';
 import { type ApiMetrics, apiMetrics } from './metrics.ts';
-import { heartbeatSeconds, staleAfterMs } from './pace.ts';
+import { FreshnessCheck } from './freshness-check.ts';
+import { type Scale, scaleOf } from './intervals.ts';
 import { RateLimit } from './rate-limit.ts';
 import { Reflector } from './reflector.ts';
 import { ResourceApi } from './resource-api.ts';
-import { type MirroredResource, type ResourceName, resourcesOf } from './resources.ts';
+import { type WatchedResource, type ResourceName, resourcesOf } from './resources.ts';
 import { isApiClusterIP } from './routes.ts';
 
-/** The other watches last up to this many heartbeats, and the nodes are counted half as often. */
-const LONG_WATCH_HEARTBEATS = 10;
+const COUNT_NODES_MS = 3_600_000;
+/** A watch that is down makes the data stale after this long, whenever it was last checked. */
+const MAX_DOWN_MS = 10_000;
 /** As in kube-proxy: how long Services wait for this node's own object. */
 export const NODE_WAIT_MS = 30_000;
 /** How long the API has at start-up before the snapshot stands in, unless it fails sooner. */
@@ -36,8 +40,9 @@ export class ApiSource implements Source {
   readonly #events: EventSender;
   readonly #snapshot: SnapshotKeeper;
   readonly #reflectors: Record<ResourceName, Reflector>;
+  readonly #check: FreshnessCheck;
   readonly #warnedAt = new Map<string, number>();
-  #nodeCount = 1;
+  #scale: Scale;
 
   /** Throws if the kubeconfig cannot be used. */
   constructor(config: ApiSourceConfig, context: SourceContext) {
@@ -46,6 +51,7 @@ export class ApiSource implements Source {
     setMaxListeners(0, stop);
     const credentials = new Credentials(config, clock);
     this.#context = context;
+    this.#scale = scaleOf(1, config.checkPeriodMs);
     this.#metrics = apiMetrics(context.registry);
     this.#connector = new Connector(credentials, context, stop);
     this.#client = new ApiClient({
@@ -56,32 +62,46 @@ export class ApiSource implements Source {
       clock,
     });
     this.#events = new EventSender(this.#client, context, stop);
-    this.#snapshot = new SnapshotKeeper(context, () => this.#ageMs('services', 'endpointslices'));
+    this.#snapshot = new SnapshotKeeper(context, {
+      ageMs: () => this.#ageMs('services', 'endpointslices'),
+      cluster: () => identityOf(credentials.profile),
+    });
 
     const resources = resourcesOf(context);
-    const heartbeat = (): number => heartbeatSeconds(this.#nodeCount);
-    // One watch's heartbeat speaks for the others only if they share its connection.
-    const long = (): number =>
-      this.#connector.multiplexed
-        ? Math.round(jitter(clock, LONG_WATCH_HEARTBEATS * heartbeat()))
-        : heartbeat();
     this.#reflectors = {
-      services: this.#reflect(resources.services, long),
-      endpointslices: this.#reflect(resources.endpointslices, heartbeat),
-      nodes: this.#reflect(resources.nodes, long),
+      services: this.#reflect(resources.services),
+      endpointslices: this.#reflect(resources.endpointslices),
+      nodes: this.#reflect(resources.nodes),
     };
-    void this.#countNodes(new ResourceApi(this.#client, resources.nodes));
+    this.#check = new FreshnessCheck({
+      api: new ResourceApi(this.#client, resources.endpointslices),
+      slices: this.#reflectors.endpointslices,
+      reflectors: Object.values(this.#reflectors),
+      clock,
+      periodMs: () => this.#scale.checkPeriodMs,
+      drainConnection: () => this.#connector.drain(),
+    });
+    this.#check.on('failed', (cause) => this.#warnOfFailure(cause));
+    this.#connector.on('draining', () => this.#check.expedite());
+    void this.#check.run(stop);
+    this.#reflectors.nodes.once('listed', () => {
+      void this.#countNodes(new ResourceApi(this.#client, resources.nodes), config.checkPeriodMs);
+    });
     void sleep(clock, SNAPSHOT_AFTER_MS, stop).then(() => this.#restoreSnapshot());
   }
 
   status(): SourceStatus {
     const ageMs = this.#ageMs('services', 'endpointslices', 'nodes');
-    const lastError = Object.values(this.#reflectors).find(({ failure }) => failure)?.failure;
+    const reflectors = Object.values(this.#reflectors);
+    const lastError = [...reflectors, this.#check].find(({ failure }) => failure)?.failure;
     return {
       kind: 'api',
       location: this.#connector.server?.origin ?? '',
       ageMs,
-      stale: ageMs === undefined || ageMs > staleAfterMs(this.#nodeCount),
+      stale:
+        ageMs === undefined ||
+        ageMs > this.#check.staleAfterMs ||
+        reflectors.some(({ downMs }) => downMs > MAX_DOWN_MS),
       reachable: ageMs !== undefined && lastError === undefined,
       lastError,
     };
@@ -102,19 +122,15 @@ export class ApiSource implements Source {
     return Number.isNaN(oldest) ? undefined : this.#context.clock.now() - oldest;
   }
 
-  #reflect(resource: MirroredResource, watchSeconds: () => number): Reflector {
+  #reflect(resource: WatchedResource): Reflector {
     const { clock, log } = this.#context;
-    const { mirror } = resource;
+    const { writer } = resource;
     const labels = { resource: resource.name };
     const api = new ResourceApi(this.#client, resource);
-    const reflector = new Reflector(api, mirror, clock, watchSeconds);
-    reflector.on('heard', () => {
-      if (!this.#connector.multiplexed) return;
-      for (const other of Object.values(this.#reflectors)) other.vouch();
-    });
+    const reflector = new Reflector(api, writer, clock);
     reflector.on('listed', () => {
       this.#metrics.lists.inc(labels);
-      log.debug({ ...labels, objects: mirror.size }, 'Listed');
+      log.debug({ ...labels, objects: writer.size }, 'Listed');
       this.#completeIfListed();
     });
     reflector.on('failed', (cause) => {
@@ -128,10 +144,10 @@ export class ApiSource implements Source {
       const details = { ...labels, count: wrong.length, objects: wrong.slice(0, MAX_KEYS_LOGGED) };
       log.warn(details, 'An audit found changes that the watch never delivered; listing again');
     };
-    const nodes = (): number => this.#nodeCount;
+    const scale = (): Scale => this.#scale;
     this.#metrics.auditRepairs.inc(labels, 0);
     void reflector.run(this.#stopping.signal);
-    void auditForever({ api, mirror, reflector, clock, nodes, onResult }, this.#stopping.signal);
+    void auditForever({ api, writer, reflector, clock, scale, onResult }, this.#stopping.signal);
     return reflector;
   }
 
@@ -171,6 +187,7 @@ export class ApiSource implements Source {
 
   /** Three reflectors that retry for ever would otherwise fill the log with one cause. */
   #warnOfFailure(cause: string): void {
+    if (this.#stopping.signal.aborted) return;
     const { clock, log } = this.#context;
     for (const [old, time] of this.#warnedAt) {
       if (clock.now() - time > REPEAT_WARNING_MS) this.#warnedAt.delete(old);
@@ -181,16 +198,19 @@ export class ApiSource implements Source {
     log.warn({ cause }, 'Cannot follow the API; retrying');
   }
 
-  /** A read of the storage itself, so it also unmasks a server that has only its cache left. */
-  async #countNodes(api: ResourceApi): Promise<void> {
+  /** The cluster's size sets the intervals. */
+  async #countNodes(api: ResourceApi, checkPeriodMs: number | undefined): Promise<void> {
     const { clock } = this.#context;
     const { signal } = this.#stopping;
+    const backoff = new Backoff(clock, BACKGROUND_BACKOFF);
     while (!signal.aborted) {
       const count = await api.count(signal).catch(() => undefined);
-      this.#nodeCount = Math.max(1, count ?? this.#nodeCount);
-      const heartbeats = count === undefined ? 1 : 2 * LONG_WATCH_HEARTBEATS;
-      const periodMs = 1000 * heartbeats * heartbeatSeconds(this.#nodeCount);
-      await sleep(clock, jitter(clock, periodMs), signal);
+      if (count !== undefined) this.#scale = scaleOf(Math.max(1, count), checkPeriodMs);
+      await sleep(
+        clock,
+        count === undefined ? backoff.next() : jitter(clock, COUNT_NODES_MS),
+        signal,
+      );
     }
   }
 }

@@ -1,35 +1,36 @@
 import { type Clock, sleep } from '../clock.ts';
 import type { ObjectKey } from '../objects.ts';
-import type { Mirror } from './mirror.ts';
-import { auditPeriodMs, auditSpreadMs } from './pace.ts';
+import type { StoreWriter } from './store-writer.ts';
+import { BACKGROUND_BACKOFF, Backoff } from './backoff.ts';
+import { auditPeriodMs, auditSpreadMs, type Scale } from './intervals.ts';
 import type { Reflector } from './reflector.ts';
 import type { ListWatch } from './resource-api.ts';
 
 /** How long an event that is merely late has to arrive before it counts as lost. */
 export const LATE_EVENT_MS = 1000;
-const MIN_RETRY_MS = 5000;
 const RECHECK_MS = 60_000;
 /** Early audits use a tenth of the budget at most: a struggling server causes interruptions. */
 const EARLY_AUDIT_GAP = 10;
 
 export interface AuditParts {
   readonly api: ListWatch;
-  readonly mirror: Mirror;
+  readonly writer: StoreWriter;
   readonly reflector: Reflector;
   readonly clock: Clock;
-  readonly nodes: () => number;
+  readonly scale: () => Scale;
   /** Called for each audit that finishes, with the keys that it found wrong. */
   readonly onResult: (wrong: readonly ObjectKey[]) => void;
 }
 
 /**
- * Now and then compares the mirror with a list, while the watch goes on. That finds what no
+ * Now and then compares the store with a list, while the watch goes on. That finds what no
  * protocol rule can: an event that never came, or a restored storage whose versions have caught
  * up with ours. The second is likeliest after an interruption, so one brings the audit forward.
  */
 export async function auditForever(parts: AuditParts, stop: AbortSignal): Promise<void> {
-  const { mirror, reflector, clock, nodes } = parts;
-  const spreadMs = (): number => auditSpreadMs(nodes(), mirror.size);
+  const { writer, reflector, clock, scale } = parts;
+  const spreadMs = (): number => auditSpreadMs(scale(), writer.size);
+  const backoff = new Backoff(clock, BACKGROUND_BACKOFF);
   let wake = new AbortController();
   let lastAuditAt = -Infinity;
   // A function of the cluster's size, which may be learnt only after the time was drawn.
@@ -37,7 +38,7 @@ export async function auditForever(parts: AuditParts, stop: AbortSignal): Promis
   let earlyAt = Infinity;
   const startPeriod = (): void => {
     const [start, share] = [clock.now(), 0.5 + clock.random()];
-    regularAt = () => start + share * auditPeriodMs(nodes(), mirror.size);
+    regularAt = () => start + share * auditPeriodMs(scale(), writer.size);
     earlyAt = Infinity;
     wake.abort();
   };
@@ -59,7 +60,7 @@ export async function auditForever(parts: AuditParts, stop: AbortSignal): Promis
     startPeriod();
     lastAuditAt = clock.now();
     const wrong = reflector.watching ? await audit(parts, stop) : undefined;
-    if (!wrong) bringForward(MIN_RETRY_MS);
+    if (!wrong) bringForward(backoff.next());
     else parts.onResult(wrong);
     // A list is right whatever the order of events, which patching single objects would not be.
     if (wrong?.length) reflector.relist();
@@ -68,7 +69,7 @@ export async function auditForever(parts: AuditParts, stop: AbortSignal): Promis
 
 /** Undefined if the audit was disturbed and proves nothing. */
 async function audit(parts: AuditParts, stop: AbortSignal): Promise<ObjectKey[] | undefined> {
-  const { api, mirror, reflector, clock } = parts;
+  const { api, writer, reflector, clock } = parts;
   const changed = new Set<ObjectKey>();
   const disturbance = new AbortController();
   const note = (key: ObjectKey): unknown => changed.add(key);
@@ -76,9 +77,9 @@ async function audit(parts: AuditParts, stop: AbortSignal): Promise<ObjectKey[] 
   reflector.on('changed', note).on('failed', giveUp).on('listed', giveUp);
   stop.addEventListener('abort', giveUp);
   try {
-    const draft = mirror.draft();
-    await api.list({ from: 'cache' }, draft.add, disturbance.signal);
-    const suspects = draft.differences().filter((key) => !changed.has(key));
+    const list = writer.beginList();
+    await api.list({ from: 'cache' }, list.add, disturbance.signal);
+    const suspects = list.differences().filter((key) => !changed.has(key));
     if (suspects.length > 0) await sleep(clock, LATE_EVENT_MS, disturbance.signal);
     if (disturbance.signal.aborted || !reflector.watching) return undefined;
     return suspects.filter((key) => !changed.has(key));

@@ -1,12 +1,13 @@
 import { pipeline, type Readable } from 'node:stream';
 import { createGunzip } from 'node:zlib';
+import { hasErrno, messageOf } from '../../errors.ts';
 import type { Clock } from '../clock.ts';
 import type { Connection } from './connection.ts';
 import type { Connector } from './connector.ts';
 import type { Credentials } from './credentials.ts';
-import { Refusal, type Status } from './failures.ts';
+import { ConnectionLost, StatusError, type Status } from './errors.ts';
 import type { ApiMetrics } from './metrics.ts';
-import type { Patience } from './patience.ts';
+import type { AdaptiveTimeout } from './adaptive-timeout.ts';
 import type { RateLimit } from './rate-limit.ts';
 import type { HttpResponse, Transport } from './transport.ts';
 
@@ -15,10 +16,13 @@ export interface ApiRequest {
   readonly path: string;
   /** Makes the request a POST. */
   readonly body?: object;
-  /** Makes the request a watch, which may be silent for this long before patience is called on. */
+  /** Makes the request a watch, which may be silent for this long once it is open. */
   readonly watchMs?: number;
-  readonly patience: Patience;
+  /** How long the server may be silent, beyond `watchMs`. */
+  readonly timeout: AdaptiveTimeout;
   readonly signal: AbortSignal;
+  /** Called when the server has accepted the request. */
+  readonly onOpen?: (connection: Pick<Connection, 'usable'>) => void;
   readonly onData?: (chunk: Buffer) => void;
 }
 
@@ -31,11 +35,14 @@ interface ClientParts {
 }
 
 const GUNZIP_CHUNK_BYTES = 128 * 1024;
-const MAX_REFUSAL_BYTES = 16 * 1024;
+const MAX_STATUS_BYTES = 16 * 1024;
 /** A balancer may pick a better server for a new connection, but handshakes are not free. */
 const KEEP_FAILING_SERVER_MS = 10_000;
 
-/** Makes single requests. None is retried here, and none is ended while data keeps coming. */
+/**
+ * Makes single requests. None is retried here, none is ended while data keeps coming, and the
+ * failure of one never ends another: at most it drains the connection.
+ */
 export class ApiClient {
   readonly #parts: ClientParts;
 
@@ -58,17 +65,20 @@ export class ApiClient {
     };
 
     try {
-      const connection = await connector.connection();
+      await connector.connection();
       if (!isWatch) await rateLimit.take(request.signal);
       const headers = await credentials.forRequest();
+      // Asked for again, since it may have been drained during those waits.
+      const connection = await connector.connection();
       request.signal.throwIfAborted();
-      await connection.use(attempt, isWatch, (transport) =>
+      await connection.use(attempt, (transport) =>
         this.#exchange(request, { connection, transport, attempt, headers, count }),
       );
-      request.patience.sufficed();
+      request.timeout.reset();
     } catch (error) {
       if (!answered) count('<error>');
-      throw error;
+      if (!hasErrno(error, 'ECONNRESET', 'EPIPE', 'ETIMEDOUT')) throw error;
+      throw new ConnectionLost(messageOf(error), { cause: error });
     } finally {
       request.signal.removeEventListener('abort', abort);
       const labels = { verb: method, host: connector.server?.host ?? '' };
@@ -79,17 +89,17 @@ export class ApiClient {
   async #exchange(request: ApiRequest, via: Exchange): Promise<void> {
     const { clock } = this.#parts;
     const { connection, transport, attempt } = via;
-    const { patience, watchMs = 0 } = request;
-    let quietFrom = clock.now() + watchMs;
+    const { timeout, watchMs = 0 } = request;
+    let quietFrom = clock.now();
     const checkSilence = (): void => {
-      const leftMs = quietFrom + patience.ms - clock.now();
+      const leftMs = quietFrom + timeout.ms - clock.now();
       if (leftMs > 0) return void (cancelTimer = clock.after(leftMs, checkSilence));
       const reason = new Error('the connection is open, but answers do not come through it');
-      patience.ranOut();
+      timeout.increase();
       attempt.abort(reason);
-      connection.retire(reason);
+      connection.drain();
     };
-    let cancelTimer = clock.after(watchMs + patience.ms, checkSilence);
+    let cancelTimer = clock.after(timeout.ms, checkSilence);
 
     try {
       const response = await transport.send({
@@ -107,9 +117,10 @@ export class ApiClient {
       });
       via.count(String(response.status));
       if (response.status >= 300)
-        throw this.#refused(await refusalOf(response), request, connection);
+        throw this.#onStatusError(await statusErrorOf(response), request, connection);
 
       quietFrom = clock.now() + watchMs;
+      request.onOpen?.(connection);
       for await (const chunk of bodyOf(response)) {
         attempt.signal.throwIfAborted();
         request.onData?.(chunk as Buffer);
@@ -120,16 +131,16 @@ export class ApiClient {
     }
   }
 
-  /** Gives up a connection when another might fare better. */
-  #refused(refusal: Refusal, request: ApiRequest, connection: Connection): Refusal {
+  /** Drains the connection if another might do better. */
+  #onStatusError(error: StatusError, request: ApiRequest, connection: Connection): StatusError {
     const { connector, credentials, clock } = this.#parts;
-    const isServerFault = refusal.code >= 500 && !refusal.versionTooLarge && !request.body;
-    const hadItsChance = clock.now() - connection.openedAt > KEEP_FAILING_SERVER_MS;
-    if (refusal.code === 401) credentials.forget();
-    if (refusal.code === 401 || (isServerFault && (connector.hasAlternatives || hadItsChance))) {
-      connection.retire(refusal);
+    const isServerFault = error.code >= 500 && !error.versionTooLarge && !request.body;
+    const isOld = clock.now() - connection.openedAt > KEEP_FAILING_SERVER_MS;
+    if (error.code === 401) credentials.forget();
+    if (error.code === 401 || (isServerFault && (connector.hasAlternatives || isOld))) {
+      connection.drain();
     }
-    return refusal;
+    return error;
   }
 }
 
@@ -147,16 +158,16 @@ function bodyOf({ headers, body }: HttpResponse): Readable {
   return pipeline(body, createGunzip({ chunkSize: GUNZIP_CHUNK_BYTES }), () => undefined);
 }
 
-async function refusalOf(response: HttpResponse): Promise<Refusal> {
+async function statusErrorOf(response: HttpResponse): Promise<StatusError> {
   const { status, headers } = response;
   let text = '';
   for await (const chunk of bodyOf(response)) {
     text += String(chunk);
-    if (text.length > MAX_REFUSAL_BYTES) break;
+    if (text.length > MAX_STATUS_BYTES) break;
   }
   try {
-    return new Refusal(status, JSON.parse(text) as Status, headers['retry-after']);
+    return new StatusError(status, JSON.parse(text) as Status, headers['retry-after']);
   } catch {
-    return new Refusal(status, { message: text }, headers['retry-after']);
+    return new StatusError(status, { message: text }, headers['retry-after']);
   }
 }

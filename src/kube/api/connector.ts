@@ -1,7 +1,10 @@
+import { EventEmitter } from 'node:events';
 import { messageOf } from '../../errors.ts';
 import type { SourceContext } from '../context.ts';
 import { Connection } from './connection.ts';
 import type { Credentials } from './credentials.ts';
+import { ConnectError } from './errors.ts';
+import { proxyFor } from './proxy.ts';
 import { isApiClusterIP, routesTo } from './routes.ts';
 
 export const CLUSTER_IP_ADVICE =
@@ -9,7 +12,7 @@ export const CLUSTER_IP_ADVICE =
   "API server's real address with --master or --kubeconfig";
 
 /** Keeps one connection for all requests. Each new one starts with the next address in turn. */
-export class Connector {
+export class Connector extends EventEmitter<{ draining: [] }> {
   readonly #credentials: Credentials;
   readonly #context: Pick<SourceContext, 'clock' | 'log' | 'store'>;
   readonly #stop: AbortSignal;
@@ -24,6 +27,7 @@ export class Connector {
     context: Pick<SourceContext, 'clock' | 'log' | 'store'>,
     stop: AbortSignal,
   ) {
+    super();
     this.#credentials = credentials;
     this.#context = context;
     this.#stop = stop;
@@ -35,12 +39,13 @@ export class Connector {
     return this.#server;
   }
 
-  get multiplexed(): boolean {
-    return this.#current?.multiplexed ?? false;
-  }
-
   get hasAlternatives(): boolean {
     return this.#routeCount > 1;
+  }
+
+  /** Makes the next request open a connection, to the next server if there are several. */
+  drain(): void {
+    this.#current?.drain();
   }
 
   async connection(): Promise<Connection> {
@@ -51,25 +56,31 @@ export class Connector {
 
   async #open(): Promise<Connection> {
     const { clock, log, store } = this.#context;
-    const { servers, tls, inCluster } = await this.#credentials.forConnection();
-    const routes = servers.flatMap((server) => routesTo(server, store));
+    const { servers, tls, proxyUrl, inCluster } = await this.#credentials.forConnection();
+    const routes = servers.flatMap((server) =>
+      routesTo(server, proxyUrl ?? proxyFor(server), store),
+    );
     const first = this.#turn % routes.length;
     this.#routeCount = routes.length;
 
+    const parts = { clock, stop: this.#stop, onDraining: () => void this.emit('draining') };
     const failures: string[] = [];
+    let unreachable = false;
     for (const route of [...routes.slice(first), ...routes.slice(0, first)]) {
       this.#server = route.server;
       this.#turn++;
       try {
-        this.#current = await Connection.open(route, tls, clock, this.#stop);
+        this.#current = await Connection.open(route, tls, parts);
         log.debug({ server: route.server.origin, via: route.host }, 'Connected to the API server');
         return this.#current;
       } catch (error) {
+        unreachable ||= error instanceof ConnectError;
         failures.push(`${route.server.origin}: ${messageOf(error)}`);
       }
     }
     const needsProxy = inCluster || servers.every((server) => isApiClusterIP(server, store));
     const advice = needsProxy ? ` (${CLUSTER_IP_ADVICE})` : '';
-    throw new Error(`cannot reach ${failures.sort().join('; ')}${advice}`);
+    const message = `cannot reach ${failures.sort().join('; ')}${advice}`;
+    throw unreachable ? new ConnectError(message) : new Error(message);
   }
 }

@@ -1,4 +1,3 @@
-import { spawn, type SpawnOptions } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import type { User } from '@kubernetes/client-node/dist/config_types.js';
 import { ExecAuth } from '@kubernetes/client-node/dist/exec_auth.js';
@@ -7,9 +6,16 @@ import { messageOf } from '../../errors.ts';
 import type { Clock } from '../clock.ts';
 import { loadProfile, type Profile, type TlsSettings } from './kubeconfig.ts';
 
-const PLUGIN_TIMEOUT_MS = 30_000;
+const PLUGIN_TIMEOUT_SECONDS = 30;
 /** The least time for which a plugin's answer is reused; with an expiry it is kept until then. */
 const PLUGIN_REUSE_MS = 60_000;
+
+interface Exec {
+  readonly apiVersion?: string;
+  readonly command: string;
+  readonly args?: readonly string[] | null;
+  readonly env?: readonly { readonly name: string; readonly value: string }[] | null;
+}
 
 interface PluginAnswer {
   headers: { Authorization?: string };
@@ -31,6 +37,10 @@ export class Credentials {
     this.#config = config;
     this.#clock = clock;
     this.#profile = loadProfile(config);
+  }
+
+  get profile(): Profile {
+    return this.#profile;
   }
 
   /** For each new connection, so that a new CA, client certificate or address is picked up. */
@@ -80,31 +90,32 @@ export class Credentials {
     const now = this.#clock.now();
     if (this.#answer && now - this.#answer.at < PLUGIN_REUSE_MS) return this.#answer.promise;
 
-    this.#plugin ??= newPlugin((user.exec as { apiVersion?: string }).apiVersion);
+    this.#plugin ??= new ExecAuth();
     const answer: PluginAnswer = { headers: {} };
-    const promise = this.#plugin.applyAuthentication(user, answer).then(
-      () => answer,
-      (cause: unknown) => {
-        this.forget();
-        // A parser's message would quote the plugin's output, which is a secret.
-        const reason = cause instanceof SyntaxError ? 'its output is not JSON' : messageOf(cause);
-        throw new Error(`the credential plugin failed: ${reason.trim() || 'it gave no reason'}`);
-      },
-    );
+    const promise = this.#plugin
+      .applyAuthentication({ ...user, exec: supervised(user.exec as Exec) }, answer)
+      .then(
+        () => answer,
+        (cause: unknown) => {
+          this.forget();
+          // A parser's message would quote the plugin's output, which is a secret.
+          const reason = cause instanceof SyntaxError ? 'its output is not JSON' : messageOf(cause);
+          throw new Error(
+            `the credential plugin failed: ${reason.trim() || 'it timed out, or gave no reason'}`,
+          );
+        },
+      );
     this.#answer = { at: now, promise };
     return promise;
   }
 }
 
-/** The library neither limits a plugin's time nor passes it the `ExecCredential` it is owed. */
-function newPlugin(apiVersion: string | undefined): ExecAuth {
+/** Adds what `ExecAuth` leaves out: a time limit, and the `ExecCredential` that plugins expect. */
+function supervised({ apiVersion, command, args, env }: Exec): Exec {
   const request = { apiVersion, kind: 'ExecCredential', spec: { interactive: false } };
-  const execFn = (command: string, args: string[] | null, options: SpawnOptions): unknown =>
-    spawn(command, args ?? [], {
-      env: { ...(options.env ?? process.env), KUBERNETES_EXEC_INFO: JSON.stringify(request) },
-      stdio: ['ignore', 'pipe', 'pipe'],
-      signal: AbortSignal.timeout(PLUGIN_TIMEOUT_MS),
-      killSignal: 'SIGKILL',
-    });
-  return Object.assign(new ExecAuth(), { execFn });
+  return {
+    command: 'timeout',
+    args: ['-s', 'KILL', String(PLUGIN_TIMEOUT_SECONDS), command, ...(args ?? [])],
+    env: [...(env ?? []), { name: 'KUBERNETES_EXEC_INFO', value: JSON.stringify(request) }],
+  };
 }

@@ -4,8 +4,8 @@ import { jitter, sleep } from '../clock.ts';
 import type { SourceContext } from '../context.ts';
 import type { ClusterEvent } from '../source.ts';
 import type { ApiClient } from './client.ts';
-import { Refusal } from './failures.ts';
-import { Patience } from './patience.ts';
+import { StatusError } from './errors.ts';
+import { AdaptiveTimeout } from './adaptive-timeout.ts';
 import { RateLimit } from './rate-limit.ts';
 
 export const EVENT_BURST = 5;
@@ -25,7 +25,7 @@ export class EventSender {
   readonly #context: Context;
   readonly #stop: AbortSignal;
   readonly #rateLimit: RateLimit;
-  readonly #patience = new Patience(30_000, 60_000);
+  readonly #timeout = new AdaptiveTimeout(30_000, 60_000);
   /** Oldest first. The rate limit and the queue's length bound its size. */
   readonly #acceptedAt = new Map<string, number>();
   #queued = 0;
@@ -61,12 +61,12 @@ export class EventSender {
         await this.#client.request({
           path,
           body,
-          patience: this.#patience,
+          timeout: this.#timeout,
           signal: this.#stop,
         });
         return;
       } catch (error) {
-        const isFinal = error instanceof Refusal && [400, 404, 409, 422].includes(error.code);
+        const isFinal = error instanceof StatusError && [400, 404, 409, 422].includes(error.code);
         if (isFinal || attempt === ATTEMPTS) {
           log.info({ reason: body.reason, cause: messageOf(error) }, 'Dropped an Event');
           return;

@@ -23,7 +23,7 @@ export function http2Transport(
   });
   session.on('connect', () => session.destroyed || session.setLocalWindowSize(4 * WINDOW_BYTES));
   session.on('error', (error: Error) => events.lost(error));
-  session.on('goaway', () => events.retired(new Error('the server asked for a new connection')));
+  session.on('goaway', () => events.goaway());
 
   let cancelTimer = clock.after(PING_EVERY_MS, ping);
   function ping(): void {
@@ -34,7 +34,7 @@ export function http2Transport(
       if (!error && !session.destroyed) cancelTimer = clock.after(PING_EVERY_MS, ping);
     });
   }
-  // On a slow link the answer queues behind a list, whose bytes prove as much.
+  // On a slow link the answer queues behind a list, whose bytes also show that the link is alive.
   function awaitAnswer(bytesRead: number): void {
     cancelTimer = clock.after(PING_TIMEOUT_MS, () => {
       if (socket.bytesRead > bytesRead) awaitAnswer(socket.bytesRead);
@@ -43,7 +43,6 @@ export function http2Transport(
   }
 
   return {
-    multiplexed: true,
     send: ({ method, path, headers, body, signal }) =>
       new Promise((resolve, reject) => {
         const stream = session.request(

@@ -1,7 +1,7 @@
 import { existsSync, readFileSync } from 'node:fs';
 import { isIPv6 } from 'node:net';
 import { dirname, resolve } from 'node:path';
-// The package's index loads every generated API class; this module loads none.
+// `KubeConfig` itself imports every generated API class, which takes 0.6 s and 70 MiB.
 import {
   newClusters,
   newContexts,
@@ -11,6 +11,7 @@ import {
 import { load, YAMLException } from 'js-yaml';
 import type { ApiSourceConfig } from '../../config/agent-config.ts';
 import { HoldfastError, messageOf } from '../../errors.ts';
+import { parseProxy } from './proxy.ts';
 
 export const SERVICE_ACCOUNT = '/var/run/secrets/kubernetes.io/serviceaccount';
 
@@ -28,12 +29,14 @@ export interface Profile {
   /** True if the only address known is the one that the kubelet gives every pod. */
   readonly inCluster: boolean;
   readonly tls: TlsSettings;
+  /** It overrides `HTTPS_PROXY` and `NO_PROXY`. */
+  readonly proxyUrl: URL | undefined;
   readonly user: User | undefined;
   readonly tokenFile: string | undefined;
 }
 
 interface RawKubeconfig {
-  readonly clusters?: unknown;
+  readonly clusters?: readonly { name: string; cluster?: { server?: string } }[];
   readonly contexts?: unknown;
   readonly users?: readonly { name: string; user?: { tokenFile?: string } }[];
   readonly 'current-context'?: string;
@@ -58,9 +61,13 @@ export function loadProfile(config: ApiSourceConfig, env = process.env): Profile
 function kubeconfigProfile(path: string, masters: URL[]): Profile {
   const raw = (load(readFileSync(path, 'utf8')) ?? {}) as RawKubeconfig;
   const context = named(newContexts(raw.contexts), raw['current-context'], 'current context');
-  const cluster = named(newClusters(raw.clusters), context.cluster, 'cluster');
+  // GKE and kube-up leave the server to --master, which the library's reader does not allow for.
+  const entry = named(raw.clusters ?? [], context.cluster, 'cluster');
+  const server = entry.cluster?.server || masters[0]?.href;
+  if (!server) throw new Error('its cluster has no server; add one, or pass --master');
+  const clusters = newClusters([{ ...entry, cluster: { ...entry.cluster, server } }]);
+  const cluster = named(clusters, entry.name, 'cluster');
   const user = context.user ? named(newUsers(raw.users), context.user, 'user') : undefined;
-  if (cluster.proxyUrl) throw new Error('proxy-url is not supported; name the server directly');
   if (user?.authProvider) throw new Error('auth-provider is not supported; use exec or tokenFile');
 
   const beside = (file: string): string => resolve(dirname(path), file);
@@ -75,6 +82,7 @@ function kubeconfigProfile(path: string, masters: URL[]): Profile {
   return {
     servers: masters.length > 0 ? masters : [parseServer(cluster.server)],
     inCluster: false,
+    proxyUrl: cluster.proxyUrl ? parseProxy(cluster.proxyUrl, 'proxy-url') : undefined,
     tls: {
       ca: pem(cluster.caData, cluster.caFile),
       cert: pem(user?.certData, user?.certFile),
@@ -99,6 +107,7 @@ function serviceAccountProfile(masters: URL[], env: NodeJS.ProcessEnv): Profile 
     servers:
       host && inCluster ? [parseServer(`${isIPv6(host) ? `[${host}]` : host}:${port}`)] : masters,
     inCluster,
+    proxyUrl: undefined,
     tls: { ca: existsSync(ca) ? readFileSync(ca) : undefined },
     user: undefined,
     tokenFile: existsSync(token) ? token : undefined,
@@ -106,7 +115,7 @@ function serviceAccountProfile(masters: URL[], env: NodeJS.ProcessEnv): Profile 
 }
 
 function named<T extends { name: string }>(
-  entries: T[],
+  entries: readonly T[],
   name: string | undefined,
   what: string,
 ): T {

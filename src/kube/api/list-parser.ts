@@ -1,5 +1,5 @@
 import { MAX_OBJECT_BYTES } from '../lines.ts';
-import { Garbled, parseJson } from './failures.ts';
+import { DecodeError, parseJson } from './errors.ts';
 
 const [QUOTE, BACKSLASH, COMMA] = [0x22, 0x5c, 0x2c];
 const [OPEN_BRACE, CLOSE_BRACE, OPEN_BRACKET, CLOSE_BRACKET] = [0x7b, 0x7d, 0x5b, 0x5d];
@@ -35,7 +35,7 @@ export class ListParser {
     let depth = this.#depth;
     let inString = this.#inString;
     let start = 0;
-    let mayLeap = true;
+    let maySkip = true;
     let at = Number(this.#escaped);
     while (at < length) {
       if (inString) {
@@ -57,8 +57,8 @@ export class ListParser {
         depth--;
         if (depth === ITEMS_DEPTH && this.#inItems) {
           this.#finishItem(chunk.subarray(start, at));
-          if (mayLeap) at = this.#leap(chunk, at);
-          mayLeap = false;
+          if (maySkip) at = this.#parseRun(chunk, at);
+          maySkip = false;
         } else if (depth < ITEMS_DEPTH && this.#inItems) {
           this.#inItems = false;
           start = at - 1;
@@ -79,10 +79,10 @@ export class ListParser {
   }
 
   /**
-   * From the end of one item, takes all that look whole without scanning them, and returns where
-   * they end. The guess is safe: a run that starts between items parses only if it ends there too.
+   * Parses, without scanning, all items from `from` up to the chunk's last `NEXT_ITEM`, and returns
+   * where they end. If that marker was not really between two items, the parse fails harmlessly.
    */
-  #leap(chunk: Buffer, from: number): number {
+  #parseRun(chunk: Buffer, from: number): number {
     const to = chunk.lastIndexOf(NEXT_ITEM);
     if (to <= from || chunk[from] !== COMMA) return from;
     let items: unknown[];
@@ -99,7 +99,7 @@ export class ListParser {
     pieces.push(piece);
     this.#heldBytes += piece.length;
     if (this.#heldBytes > MAX_OBJECT_BYTES) {
-      throw new Garbled(`an object is larger than ${MAX_OBJECT_BYTES / 2 ** 20} MiB`);
+      throw new DecodeError(`an object is larger than ${MAX_OBJECT_BYTES / 2 ** 20} MiB`);
     }
   }
 

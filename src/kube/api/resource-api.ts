@@ -1,9 +1,9 @@
 import type { V1ListMeta } from '@kubernetes/client-node';
 import { LineSplitter } from '../lines.ts';
-import type { ApiClient } from './client.ts';
-import { Garbled, parseJson, Refusal, type Status } from './failures.ts';
+import type { ApiClient, ApiRequest } from './client.ts';
+import { DecodeError, parseJson, StatusError, type Status } from './errors.ts';
 import { ListParser } from './list-parser.ts';
-import { Patience } from './patience.ts';
+import { AdaptiveTimeout } from './adaptive-timeout.ts';
 
 type Query = Record<string, string>;
 type OnItem = (raw: unknown) => void;
@@ -29,21 +29,26 @@ export interface WatchEvent {
   readonly version: string;
 }
 
+export interface WatchOptions {
+  readonly version: string;
+  /** The server is asked to end the watch after this long. */
+  readonly seconds: number;
+  readonly onOpen?: ApiRequest['onOpen'];
+  readonly onEvent: (event: WatchEvent) => void;
+}
+
 /** What a reflector asks of the API server. */
 export interface ListWatch {
   /** Resolves to the list's version once every item has been handed over. */
   list(source: ListFrom, onItem: OnItem, signal: AbortSignal): Promise<string>;
-  /** Resolves when the server ends the watch, which it is asked to do after `seconds`. */
-  watch(
-    version: string,
-    seconds: number,
-    onEvent: (event: WatchEvent) => void,
-    signal: AbortSignal,
-  ): Promise<void>;
+  /** Resolves when the server ends the watch. */
+  watch(options: WatchOptions, signal: AbortSignal): Promise<void>;
   /** The version that the cluster's storage has reached. */
   latestVersion(signal: AbortSignal): Promise<string>;
 }
 
+/** A watch this short is a freshness check, and is given up as quickly as the other probes. */
+export const PROBE_WATCH_SECONDS = 1;
 /** Large, because each page costs a request of the rate limit. */
 const PAGE_SIZE = 2500;
 const EVENT_TYPES: readonly unknown[] = ['ADDED', 'MODIFIED', 'DELETED', 'BOOKMARK'];
@@ -52,9 +57,10 @@ const EVENT_TYPES: readonly unknown[] = ['ADDED', 'MODIFIED', 'DELETED', 'BOOKMA
 export class ResourceApi implements ListWatch {
   readonly #client: ApiClient;
   readonly #resource: Resource;
-  readonly #listPatience = new Patience(10_000, 80_000);
-  readonly #probePatience = new Patience(3000, 24_000);
-  readonly #watchPatience = new Patience(2000, 8000);
+  readonly #listTimeout = new AdaptiveTimeout(10_000, 80_000);
+  readonly #probeTimeout = new AdaptiveTimeout(3000, 24_000);
+  /** A busy server queues a request for up to 15 s before it answers 429. */
+  readonly #watchTimeout = new AdaptiveTimeout(20_000, 80_000);
 
   constructor(client: ApiClient, resource: Resource) {
     this.#client = client;
@@ -65,16 +71,14 @@ export class ResourceApi implements ListWatch {
     const { selectors } = this.#resource;
     for (let query = firstPageQuery(source); ;) {
       const path = this.#path({ ...selectors, ...query });
-      const page = await this.#page(path, this.#listPatience, onItem, signal);
+      const page = await this.#page(path, this.#listTimeout, onItem, signal);
       if (!page.continue) return page.resourceVersion;
       query = { limit: String(PAGE_SIZE), continue: page.continue };
     }
   }
 
   async watch(
-    version: string,
-    seconds: number,
-    onEvent: (event: WatchEvent) => void,
+    { version, seconds, onOpen, onEvent }: WatchOptions,
     signal: AbortSignal,
   ): Promise<void> {
     const lines = new LineSplitter();
@@ -87,8 +91,9 @@ export class ResourceApi implements ListWatch {
         timeoutSeconds: String(seconds),
       }),
       watchMs: 1000 * seconds,
-      patience: this.#watchPatience,
+      timeout: seconds > PROBE_WATCH_SECONDS ? this.#watchTimeout : this.#probeTimeout,
       signal,
+      onOpen,
       onData: (chunk) => {
         for (const line of lines.push(chunk)) onEvent(parseEvent(line));
       },
@@ -96,11 +101,11 @@ export class ResourceApi implements ListWatch {
     if (lines.midLine) throw new Error('the watch ended in the middle of an event');
   }
 
-  /** A list narrowed to one name reads one key of the storage, and needs no `get` permission. */
+  /** A consistent read, which needs a working storage. Narrowed to one name, it costs little. */
   async latestVersion(signal: AbortSignal): Promise<string> {
     const scope = this.#resource.namespaced ? '/namespaces/default' : '';
     const path = this.#path({ fieldSelector: 'metadata.name=kubernetes' }, scope);
-    return (await this.#page(path, this.#probePatience, () => undefined, signal)).resourceVersion;
+    return (await this.#page(path, this.#probeTimeout, () => undefined, signal)).resourceVersion;
   }
 
   /** How many objects there are, whatever the selectors, at the price of fetching one. */
@@ -108,7 +113,7 @@ export class ResourceApi implements ListWatch {
     let count = 0;
     const page = await this.#page(
       this.#path({ limit: '1' }),
-      this.#listPatience,
+      this.#listTimeout,
       () => count++,
       signal,
     );
@@ -122,16 +127,16 @@ export class ResourceApi implements ListWatch {
 
   async #page(
     path: string,
-    patience: Patience,
+    timeout: AdaptiveTimeout,
     onItem: OnItem,
     signal: AbortSignal,
   ): Promise<Page> {
     const parser = new ListParser(onItem);
-    await this.#client.request({ path, patience, signal, onData: (chunk) => parser.push(chunk) });
+    await this.#client.request({ path, timeout, signal, onData: (chunk) => parser.push(chunk) });
     const list = parser.end() as { metadata?: Page; items?: unknown } | null;
     // Taking some other answer for an empty list would delete every Service.
     if (!list?.metadata?.resourceVersion || list.items === undefined) {
-      throw new Garbled('the answer is not a Kubernetes list');
+      throw new DecodeError('the answer is not a Kubernetes list');
     }
     return list.metadata;
   }
@@ -156,8 +161,8 @@ function parseEvent(line: string): WatchEvent {
     type?: string;
     object?: Status & { metadata?: V1ListMeta };
   };
-  if (type === 'ERROR') throw new Refusal(object?.code ?? 500, object ?? {});
+  if (type === 'ERROR') throw new StatusError(object?.code ?? 500, object ?? {});
   const version = object?.metadata?.resourceVersion;
-  if (!EVENT_TYPES.includes(type) || !version) throw new Garbled('a watch event is malformed');
+  if (!EVENT_TYPES.includes(type) || !version) throw new DecodeError('a watch event is malformed');
   return { type: type as WatchEvent['type'], object, version };
 }

@@ -5,17 +5,17 @@ import { EXCLUDING_LABELS, keyOf } from '../trim/common.ts';
 import { trimNode } from '../trim/node.ts';
 import { trimService } from '../trim/service.ts';
 import { trimSlice } from '../trim/slice.ts';
-import { CollectionMirror, type Keyed, type Mirror } from './mirror.ts';
+import { CollectionWriter, type Keyed, type StoreWriter } from './store-writer.ts';
 import type { Resource } from './resource-api.ts';
 
-export interface MirroredResource extends Resource {
-  readonly mirror: Mirror;
+export interface WatchedResource extends Resource {
+  readonly writer: StoreWriter;
 }
 
 export type ResourceName = 'services' | 'endpointslices' | 'nodes';
 
 /** What a proxy watches, and where in the store each goes. */
-export function resourcesOf(context: SourceContext): Record<ResourceName, MirroredResource> {
+export function resourcesOf(context: SourceContext): Record<ResourceName, WatchedResource> {
   const { store, nodeName } = context;
   const logFor = (kind: string): SourceContext['log'] => context.log.child({ kind });
   const labelSelector = EXCLUDING_LABELS.map((label) => `!${label}`).join(',');
@@ -30,7 +30,7 @@ export function resourcesOf(context: SourceContext): Record<ResourceName, Mirror
       root: '/api/v1',
       namespaced: true,
       selectors: { labelSelector, fieldSelector: 'spec.clusterIP!=None' },
-      mirror: new CollectionMirror(
+      writer: new CollectionWriter(
         store.services,
         (raw) => {
           const service = trimService(raw);
@@ -44,14 +44,14 @@ export function resourcesOf(context: SourceContext): Record<ResourceName, Mirror
       root: '/apis/discovery.k8s.io/v1',
       namespaced: true,
       selectors: { labelSelector },
-      mirror: new CollectionMirror(store.slices, trimSlice, logFor('EndpointSlice')),
+      writer: new CollectionWriter(store.slices, trimSlice, logFor('EndpointSlice')),
     },
     nodes: {
       name: 'nodes',
       root: '/api/v1',
       namespaced: false,
       selectors: { fieldSelector: `metadata.name=${nodeName}` },
-      mirror: new CollectionMirror(
+      writer: new CollectionWriter(
         nodes,
         (raw) => ({ key: keyOf(raw), node: trimNode(raw) }),
         logFor('Node'),

@@ -17,8 +17,6 @@ export interface HttpResponse {
 
 /** Carries requests to one server. */
 export interface Transport {
-  /** Whether all requests share one connection, and so one fate. */
-  readonly multiplexed: boolean;
   send(request: HttpRequest): Promise<HttpResponse>;
   /** Called once no request is in flight. */
   close(): void;
@@ -26,6 +24,6 @@ export interface Transport {
 
 export interface TransportEvents {
   /** Requests in flight may finish, but new ones must go elsewhere. */
-  retired(reason: Error): void;
+  goaway(): void;
   lost(reason: Error): void;
 }

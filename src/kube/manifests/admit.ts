@@ -1,4 +1,5 @@
 // No API server stands between a manifest and the agent, so its most useful refusals are made here.
+import { familyOf, parseAddress } from '../../net/address.ts';
 import type { EndpointSlice, Service } from '../objects.ts';
 import { isExcluded } from '../trim/common.ts';
 import type { Field } from '../trim/field.ts';
@@ -26,8 +27,10 @@ export function admitService(raw: Field): Service | undefined {
     throw spec.get('clusterIP').error(NOT_ALLOCATED);
   }
 
+  checkClusterIPs(spec);
   const service = trimService(raw);
   if (service === undefined) return undefined;
+  checkAgainstType(spec, type || 'ClusterIP');
   const names = new Set<string>();
   const ports = spec.get('ports').list((port) => port);
   if (ports.length === 0) throw spec.get('ports').error('must list at least one port');
@@ -39,6 +42,33 @@ export function admitService(raw: Field): Service | undefined {
     if (type === 'NodePort' && !nodePort.value) throw nodePort.error(NOT_ALLOCATED);
   }
   return service;
+}
+
+function checkClusterIPs(spec: Field): void {
+  const primary = spec.get('clusterIP');
+  const [first, second, third] = spec.get('clusterIPs').list((ip) => ip);
+  const canonical = (ip: Field): string => parseAddress(ip.text()) ?? ip.text();
+  if (first && primary.text() !== '' && canonical(first) !== canonical(primary)) {
+    throw first.error(`must equal spec.clusterIP, which is ${JSON.stringify(primary.text())}`);
+  }
+  if (third) throw third.error('is one too many: a Service has one address in each family');
+  if (first && second && familyOf(first.address()) === familyOf(second.address())) {
+    throw second.error('must be of the other IP family');
+  }
+}
+
+/** Refuses fields that this type of Service cannot have. */
+function checkAgainstType(spec: Field, type: string): void {
+  spec.get('ports').list((port) => {
+    const nodePort = port.get('nodePort');
+    if (type === 'ClusterIP' && nodePort.value)
+      throw nodePort.error('needs type NodePort or LoadBalancer');
+  });
+  const healthPort = spec.get('healthCheckNodePort');
+  const isLocal = spec.get('externalTrafficPolicy').value === 'Local';
+  if (healthPort.value && !(type === 'LoadBalancer' && isLocal)) {
+    throw healthPort.error('needs type LoadBalancer and externalTrafficPolicy Local');
+  }
 }
 
 export function admitSlice(raw: Field): EndpointSlice | undefined {

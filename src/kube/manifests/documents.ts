@@ -1,4 +1,4 @@
-// From the bytes of a manifest to its documents, and from a field back to its line.
+// From the text of a manifest to its documents, and from a field back to its line.
 import { CORE_SCHEMA, load, type LoadOptions, Type, YAMLException } from 'js-yaml';
 import type { FieldPath } from '../trim/field.ts';
 
@@ -34,7 +34,10 @@ export function* splitDocuments(text: string): Generator<Document> {
   }
 }
 
-export function parseDocument(document: Document): { value: unknown } | { problem: Problem } {
+export function parseDocument(
+  document: Document,
+  listener: LoadOptions['listener'],
+): { value: unknown } | { problem: Problem } {
   if (LOOKS_LIKE_JSON.test(document.text)) {
     try {
       return { value: JSON.parse(document.text) };
@@ -43,7 +46,7 @@ export function parseDocument(document: Document): { value: unknown } | { proble
     }
   }
   try {
-    return { value: load(document.text, { schema: SCHEMA }) };
+    return { value: load(document.text, { schema: SCHEMA, listener }) };
   } catch (error) {
     if (!(error instanceof YAMLException)) throw error;
     const line = (error.mark as { line: number } | undefined)?.line ?? 0;

@@ -1,10 +1,16 @@
 import { join } from 'node:path';
 import { messageOf } from '../../errors.ts';
-import { type Content, emptyContent, mergeContent, permittedServices } from '../content.ts';
+import {
+  type Content,
+  emptyContent,
+  mergeContent,
+  permittedServices,
+  shareUnchanged,
+} from '../content.ts';
 import type { SourceContext } from '../context.ts';
 import { type Listing, readUnchanged } from './folder.ts';
 import { LastGood } from './last-good.ts';
-import { readManifest } from './read.ts';
+import { readWithoutStalling } from './read-aside.ts';
 
 interface ManifestFile {
   readonly stamp: string;
@@ -42,7 +48,7 @@ export class ManifestFiles {
 
   /**
    * Brings the store up to date in one step, so that an object moved between files never
-   * vanishes. Only what is the same in both listings is believed; the rest is left as it was.
+   * vanishes. A file is read only if it is the same in both listings, and so is not being written.
    */
   async reload(earlier: Listing, listing: Listing): Promise<void> {
     const files = new Map<string, ManifestFile>();
@@ -72,8 +78,9 @@ export class ManifestFiles {
     try {
       const bytes = await readUnchanged(path, stamp);
       if (bytes === undefined) return undefined;
-      const manifest = await readManifest(bytes, nodeName);
+      const manifest = await readWithoutStalling(bytes, nodeName);
       content = manifest.content;
+      await shareUnchanged(content, this.#files.get(name)?.content);
       errors = manifest.problems.map(({ line, message }) => `${path}:${line}: ${message}`);
       const kinds = [...manifest.otherKinds];
       if (kinds.length > 0) log.info({ file: path, kinds }, 'Ignoring objects of other kinds');

@@ -3,6 +3,7 @@ import { join } from 'node:path';
 import type { Logger } from 'pino';
 import { messageOf } from '../../errors.ts';
 import type { Content } from '../content.ts';
+import { MAX_OBJECT_BYTES } from '../lines.ts';
 import { readSnapshot, writeSnapshot } from '../snapshot/file.ts';
 import { MANIFEST_COPIES } from '../snapshot/paths.ts';
 
@@ -28,7 +29,7 @@ export class LastGood {
   async load(name: string): Promise<Content | undefined> {
     try {
       const path = join(this.#copies, name + SUFFIX);
-      return (await readSnapshot(path, join(this.#manifests, name)))?.content;
+      return (await readSnapshot(path, join(this.#manifests, name), MAX_OBJECT_BYTES))?.content;
     } catch (error) {
       this.#log.warn({ cause: messageOf(error) }, 'Ignoring the saved copy of a manifest');
       return undefined;

@@ -1,5 +1,6 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { decodeText } from '../../config/text.ts';
+import { limitAliases } from '../../config/yaml-aliases.ts';
 import { type Content, emptyContent } from '../content.ts';
 import { trim } from '../trim/common.ts';
 import type { Field, FieldPath } from '../trim/field.ts';
@@ -24,7 +25,8 @@ interface Item {
 }
 
 const MAX_PROBLEMS = 10;
-const OBJECTS_PER_TURN = 100;
+/** Other work gets a turn of the event loop this often. */
+const TURN_MS = 10;
 
 export async function readManifest(bytes: Buffer, nodeName: string): Promise<Manifest> {
   const content = emptyContent();
@@ -54,23 +56,32 @@ export async function readManifest(bytes: Buffer, nodeName: string): Promise<Man
     return () => otherKinds.add(type);
   };
 
-  let objects = 0;
+  let turnEnd = performance.now() + TURN_MS;
+  const yieldIfDue = async (): Promise<void> => {
+    if (performance.now() < turnEnd) return;
+    await nextTurn();
+    turnEnd = performance.now() + TURN_MS;
+  };
+
+  const aliasLimit = limitAliases();
   for (const document of splitDocuments(decodeText(bytes))) {
-    const parsed = parseDocument(document);
+    await yieldIfDue();
+    const parsed = parseDocument(document, aliasLimit);
     if ('problem' in parsed) {
       if (problems.length < MAX_PROBLEMS) problems.push(parsed.problem);
       continue;
     }
     let lineOf: ((path: FieldPath) => number) | undefined;
     for (const { raw, path, impliedType } of itemsOf(parsed.value)) {
+      await yieldIfDue();
       const { object: keep, errors } = trim(raw, (field) => admit(field, impliedType));
       const [error] = errors;
       if (error === undefined) keep?.();
       else if (problems.length < MAX_PROBLEMS) {
+        await yieldIfDue();
         lineOf ??= locateFields(document);
         problems.push({ line: lineOf([...path, ...error.path]), message: error.message });
       }
-      if (++objects % OBJECTS_PER_TURN === 0) await nextTurn();
     }
   }
   return { content, problems, otherKinds };

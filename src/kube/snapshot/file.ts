@@ -9,30 +9,29 @@ import { constants, createGunzip, createGzip } from 'node:zlib';
 import { hasErrno, HoldfastError, messageOf } from '../../errors.ts';
 import { type Content, emptyContent } from '../content.ts';
 import { LineSplitter } from '../lines.ts';
-import type { EndpointSlice, Node, Service } from '../objects.ts';
+import type { Field } from '../trim/field.ts';
+import type { ClusterIdentity } from './cluster.ts';
 import { DRAFT_SUFFIX } from './paths.ts';
+import { addRecord, decode, encodeRecords, readTexts } from './records.ts';
 
-/** Raise this whenever a type in objects.ts changes. */
-export const SNAPSHOT_VERSION = 1;
+/** Raise this whenever a type in objects.ts changes. Version 2 only added optional fields. */
+export const SNAPSHOT_VERSION = 2;
+const OLDEST_VERSION = 1;
 const FORMAT = 'holdfast-snapshot';
-const BATCH_CHARACTERS = 64 * 1024;
+/** Takes under 100 ms to read, and holds 30,000 endpoints where the API allows a slice 1,000. */
+const MAX_LINE_BYTES = 4 * 2 ** 20;
 
 export interface Snapshot {
   /** Whose objects these are: a node's name, or a manifest's path. */
   readonly origin: string;
   /** When they were last known to be right, in milliseconds since the epoch. */
   readonly takenAt: number;
+  /** Absent for a manifest, and in version 1. */
+  readonly cluster?: ClusterIdentity;
   readonly content: Content;
 }
 
-interface Header {
-  readonly format: string;
-  readonly version: number;
-  readonly origin: string;
-  readonly takenAt: string;
-}
-
-type Line = { service: Service } | { slice: EndpointSlice } | { node: Node };
+type Header = Omit<Snapshot, 'content'>;
 
 /** After a crash or a power cut at any moment, `path` holds the old snapshot or the new one. */
 export async function writeSnapshot(path: string, snapshot: Snapshot): Promise<void> {
@@ -50,18 +49,22 @@ export async function writeSnapshot(path: string, snapshot: Snapshot): Promise<v
 }
 
 /** Undefined if there is no such file. Throws if it is damaged, or is not of this `origin`. */
-export async function readSnapshot(path: string, origin: string): Promise<Snapshot | undefined> {
+export async function readSnapshot(
+  path: string,
+  origin: string,
+  maxLineBytes = MAX_LINE_BYTES,
+): Promise<Snapshot | undefined> {
   const content = emptyContent();
-  let takenAt: number | undefined;
+  let header: Header | undefined;
   try {
-    const lines = new LineSplitter();
+    const lines = new LineSplitter(maxLineBytes);
     // A pipeline that ended in gunzip would resolve before the end of the file had been checked.
     const reader = new Writable({
       write(chunk: Buffer, _encoding, done): void {
         try {
           for (const line of lines.push(chunk)) {
-            if (takenAt === undefined) takenAt = checkHeader(JSON.parse(line) as Header, origin);
-            else add(content, JSON.parse(line) as Line);
+            if (header) addRecord(content, line);
+            else header = decode(line, (raw) => readHeader(raw, origin));
           }
           done();
         } catch (error) {
@@ -70,48 +73,40 @@ export async function readSnapshot(path: string, origin: string): Promise<Snapsh
       },
     });
     await pipeline(createReadStream(path), createGunzip(), reader);
-    if (takenAt === undefined) throw new Error('it is empty');
-    return { origin, takenAt, content };
+    if (lines.midLine) throw new Error('its last line is cut short');
+    if (!header) throw new Error('it is empty');
+    return { ...header, content };
   } catch (cause) {
     if (hasErrno(cause, 'ENOENT')) return undefined;
     throw new HoldfastError('bad-input', `cannot use ${path}: ${messageOf(cause)}`, { cause });
   }
 }
 
-function* encode({ origin, takenAt, content }: Snapshot): Generator<string> {
+function encode({ origin, takenAt, cluster, content }: Snapshot): Generator<string> {
   const time = new Date(takenAt).toISOString();
-  const header: Header = { format: FORMAT, version: SNAPSHOT_VERSION, origin, takenAt: time };
-  let batch = `${JSON.stringify(header)}\n`;
-  for (const line of linesOf(content)) {
-    batch += `${JSON.stringify(line)}\n`;
-    if (batch.length < BATCH_CHARACTERS) continue;
-    yield batch;
-    batch = '';
+  return encodeRecords(
+    { format: FORMAT, version: SNAPSHOT_VERSION, origin, takenAt: time, cluster },
+    content,
+  );
+}
+
+function readHeader(raw: Field, origin: string): Header {
+  if (raw.get('format').value !== FORMAT) throw new Error('it is not a snapshot');
+  const version = raw.get('version').integer(OLDEST_VERSION, Number.MAX_SAFE_INTEGER);
+  if (version > SNAPSHOT_VERSION) {
+    throw new Error(`its version is ${version}, and this build reads up to ${SNAPSHOT_VERSION}`);
   }
-  yield batch;
-}
-
-function* linesOf({ services, slices, node }: Content): Generator<Line> {
-  if (node) yield { node };
-  for (const service of services.values()) yield { service };
-  for (const slice of slices.values()) yield { slice };
-}
-
-function add(content: Content, line: Line): void {
-  if ('service' in line) content.services.set(line.service.key, line.service);
-  else if ('slice' in line) content.slices.set(line.slice.key, line.slice);
-  else content.node = line.node;
-}
-
-function checkHeader(header: Header, origin: string): number {
-  const takenAt = Date.parse(header.takenAt);
-  if (header.format !== FORMAT) throw new Error('it is not a snapshot');
-  if (header.version !== SNAPSHOT_VERSION) {
-    throw new Error(`its version is ${header.version}, and this build reads ${SNAPSHOT_VERSION}`);
-  }
-  if (header.origin !== origin) throw new Error(`it was made for ${JSON.stringify(header.origin)}`);
-  if (Number.isNaN(takenAt)) throw new Error('it has no date');
-  return takenAt;
+  const madeFor = raw.get('origin').text();
+  if (madeFor !== origin) throw new Error(`it was made for ${JSON.stringify(madeFor)}`);
+  const takenAt = raw.get('takenAt').time();
+  if (takenAt === undefined) throw new Error('it has no date');
+  const cluster = raw.get('cluster');
+  if (cluster.absent) return { origin, takenAt };
+  const [authorities, servers] = [
+    readTexts(cluster.get('authorities')),
+    readTexts(cluster.get('servers')),
+  ];
+  return { origin, takenAt, cluster: { authorities, servers } };
 }
 
 async function flushToDisk(path: string): Promise<void> {

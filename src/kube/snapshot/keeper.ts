@@ -3,6 +3,7 @@ import { messageOf } from '../../errors.ts';
 import { type Content, permittedServices } from '../content.ts';
 import type { SourceContext } from '../context.ts';
 import type { EndpointSlice } from '../objects.ts';
+import { type ClusterIdentity, mismatch } from './cluster.ts';
 import { readSnapshot, writeSnapshot } from './file.ts';
 import { SNAPSHOT_FILE } from './paths.ts';
 
@@ -14,10 +15,16 @@ export const MAX_AGE_MS = 24 * 3_600_000;
 
 type HasListed = (resource: 'services' | 'endpointslices' | 'nodes') => boolean;
 
+interface SourceFacts {
+  /** How old the store's content is. */
+  readonly ageMs: () => number | undefined;
+  readonly cluster: () => ClusterIdentity;
+}
+
 /** Keeps a copy of the store on disk, for a node that boots while the API is down. */
 export class SnapshotKeeper {
   readonly #context: SourceContext;
-  readonly #ageMs: () => number | undefined;
+  readonly #source: SourceFacts;
   readonly #path: string;
   #cancelTimer: (() => void) | undefined;
   #changed = false;
@@ -26,10 +33,9 @@ export class SnapshotKeeper {
   #writing = Promise.resolve();
   #lastError: string | undefined;
 
-  /** `ageMs` tells how old the store's content is. */
-  constructor(context: SourceContext, ageMs: () => number | undefined) {
+  constructor(context: SourceContext, source: SourceFacts) {
     this.#context = context;
-    this.#ageMs = ageMs;
+    this.#source = source;
     this.#path = join(context.stateDir, SNAPSHOT_FILE);
     const { store } = context;
     const onChange = (): void => {
@@ -64,6 +70,9 @@ export class SnapshotKeeper {
     if (Math.abs(Date.now() - snapshot.takenAt) > MAX_AGE_MS) {
       throw new Error(`${this.#path} dates from ${takenAt}, which is not within 24 hours of now`);
     }
+    const difference =
+      snapshot.cluster && mismatch(snapshot.cluster, this.#source.cluster(), snapshot.content);
+    if (difference) throw new Error(`${this.#path} is from another cluster: ${difference}`);
     const { services, slices, node } = snapshot.content;
     if (!hasListed('nodes')) store.node = node;
     if (!hasListed('endpointslices')) store.slices.replace(slices);
@@ -83,9 +92,14 @@ export class SnapshotKeeper {
     this.#writing = this.#writing.then(async () => {
       this.#changed = false;
       this.#writeAfter(REFRESH_MS);
-      const takenAt = Date.now() - (this.#ageMs() ?? 0);
+      const takenAt = Date.now() - (this.#source.ageMs() ?? 0);
       try {
-        await writeSnapshot(this.#path, { origin: nodeName, takenAt, content: this.#content() });
+        await writeSnapshot(this.#path, {
+          origin: nodeName,
+          takenAt,
+          cluster: this.#source.cluster(),
+          content: this.#content(),
+        });
         this.#lastError = undefined;
       } catch (error) {
         const cause = messageOf(error);

@@ -1,6 +1,6 @@
 import type { Protocol } from '../../net/address.ts';
 import type { ObjectKey } from '../objects.ts';
-import { Field, FieldError } from './field.ts';
+import { Field, FieldError, MAX_SKIPPED } from './field.ts';
 
 export const MAX_PORT = 65535;
 export const PROTOCOLS: readonly Protocol[] = ['TCP', 'UDP', 'SCTP'];
@@ -27,7 +27,7 @@ export function trim<T>(raw: unknown, trimmer: Trimmer<T>): Trimmed<T> {
     return { object: trimmer(new Field(raw, errors)), errors };
   } catch (error) {
     if (!(error instanceof FieldError)) throw error;
-    return { object: undefined, errors: [error, ...errors] };
+    return { object: undefined, errors: errors.length < MAX_SKIPPED ? [error, ...errors] : errors };
   }
 }
 

@@ -5,6 +5,8 @@ export type FieldPath = readonly (string | number)[];
 
 const NOTHING: readonly never[] = Object.freeze([]);
 const MAX_SHOWN = 60;
+/** As many as a slice has endpoints. Errors are slow to make, so past this the object is given up. */
+export const MAX_SKIPPED = 1000;
 
 /** A field that does not hold what Kubernetes says it holds. */
 export class FieldError extends Error {
@@ -67,7 +69,7 @@ export class Field {
         const result = read(new Field(element, this.#skipped, this, index));
         if (result !== undefined) results.push(result);
       } catch (error) {
-        if (!(error instanceof FieldError)) throw error;
+        if (!(error instanceof FieldError) || this.#skipped.length >= MAX_SKIPPED) throw error;
         this.#skipped.push(error);
       }
     });

@@ -5,9 +5,9 @@ import { isExcluded, keyOf, MAX_PORT, PROTOCOLS } from './common.ts';
 import type { Field } from './field.ts';
 
 const TYPES = ['ClusterIP', 'NodePort', 'LoadBalancer', 'ExternalName'] as const;
-const POLICIES: readonly TrafficPolicy[] = ['Cluster', 'Local'];
+export const POLICIES: readonly TrafficPolicy[] = ['Cluster', 'Local'];
 const DEFAULT_AFFINITY_SECONDS = 10_800;
-const MAX_AFFINITY_SECONDS = 86_400;
+export const MAX_AFFINITY_SECONDS = 86_400;
 
 export function trimService(raw: Field): Service | undefined {
   const spec = raw.get('spec');

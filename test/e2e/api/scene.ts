@@ -2,11 +2,11 @@
 import assert from 'node:assert/strict';
 import type { TestContext } from 'node:test';
 import { metric, withoutLoss } from '../../lab/agent.ts';
-import { eventually, Lab, SANDBOX_ADDRESS, waitFor } from '../../lab/index.ts';
+import { type ControlPlane, eventually, Lab, SANDBOX_ADDRESS, waitFor } from '../../lab/index.ts';
 import type { LabNode } from '../../lab/node.ts';
 
 /**
- * The exact bounds are tested in simulated time, in test/unit/kube. Here a busy machine gets
+ * The exact bounds are tested in test/slow/api-load.test.ts. Here a busy machine gets
  * room, but less than the 45 s in which kube-proxy recovers.
  */
 const PROMPT_MS = 25_000;
@@ -26,6 +26,20 @@ export function logged(node: LabNode, pattern: RegExp) {
     .output()
     .split('\n')
     .filter((line) => pattern.test(line)).length;
+}
+
+/** A token of a new service account that has kube-proxy's role. */
+export async function proxyToken(plane: ControlPlane, name: string) {
+  const accounts = '/api/v1/namespaces/default/serviceaccounts';
+  const metadata = { name };
+  await plane.api.request('POST', accounts, { metadata });
+  await plane.api.request('POST', '/apis/rbac.authorization.k8s.io/v1/clusterrolebindings', {
+    metadata,
+    roleRef: { kind: 'ClusterRole', name: 'system:node-proxier' },
+    subjects: [{ kind: 'ServiceAccount', namespace: 'default', name }],
+  });
+  type Answer = { status: { token: string } };
+  return (await plane.api.request<Answer>('POST', `${accounts}/${name}/token`, {})).status.token;
 }
 
 export async function startScene() {

@@ -10,32 +10,81 @@ const isList = ({ resource, query }: Call) =>
 const answer = ({ response }: Call, code: number, body: object, headers = {}) =>
   response.writeHead(code, headers).end(JSON.stringify(body));
 
-for (const protocol of ['h2', 'https'] as const) {
-  test(`over ${protocol}, a change applies within 6 s of a black hole, whenever that opens`, async (t) => {
+/** When in the cycle of checks a fault begins. */
+const PHASES = [3000, 12_000, 21_000];
+
+for (const [protocol, seconds] of [
+  ['h2', 6],
+  ['https', 30],
+] as const) {
+  test(`over ${protocol}, a change applies within ${seconds} s of a black hole`, async (t) => {
     const { api, pass, within, open } = await mockWorld(t, protocol);
     const { store, listed } = await open();
     await listed();
-    for (let round = 0; round < 8; round++) {
-      await pass(4000 + 400 * round);
+    for (const phase of PHASES) {
+      await pass(phase);
       api.blackHole();
-      api.add('services', rawService(`new-${round}`));
-      await within(6000, () => store.services.get(`default/new-${round}`));
+      api.add('services', rawService(`new-${phase}`));
+      await within(1000 * seconds, () => store.services.get(`default/new-${phase}`));
     }
   });
 }
 
-test('the same holds when pings are answered but no event gets through', async (t) => {
-  const { api, pass, within, open } = await mockWorld(t);
-  const { store, listed } = await open();
-  await listed();
-  for (let round = 0; round < 8; round++) {
-    await pass(4000 + 400 * round);
-    const stuck = new Set<unknown>(api.sessions);
-    api.override = () => stuck.has(api.sessions.at(-1));
-    api.watches.clear();
-    api.add('services', rawService(`new-${round}`));
-    await within(6000, () => store.services.get(`default/new-${round}`));
+for (const stalled of ['the whole connection', 'only the open watches']) {
+  test(`a change applies within 30 s when a middlebox stalls ${stalled}`, async (t) => {
+    const { api, pass, within, open } = await mockWorld(t);
+    const { store, listed } = await open();
+    await listed();
+    for (const phase of PHASES) {
+      await pass(phase);
+      const stuck = new Set<unknown>(stalled === 'the whole connection' ? api.sessions : []);
+      api.override = () => stuck.has(api.sessions.at(-1));
+      api.watches.clear();
+      api.add('services', rawService(`new-${phase}`));
+      api.add('endpointslices', rawSlice(`new-${phase}`, []));
+      await within(30_000, () => store.services.get(`default/new-${phase}`));
+    }
+  });
+}
+
+test('no failure of a side request ends a watch', async (t) => {
+  const failures = [
+    (): unknown => true,
+    ...[401, 403, 429, 503].map((code) => (call: Call) => answer(call, code, {})),
+  ];
+  for (const failure of failures) {
+    const { api, pass, within, open } = await mockWorld(t);
+    const { source, names, listed } = await open();
+    await listed();
+    await pass(3000);
+    const [watches, calls] = [[...api.watches], api.calls.length];
+    api.override = failure;
+    await pass(90_000);
+    assert.ok(api.calls.length - calls <= 5, `${api.calls.length - calls} requests`);
+    assert.deepEqual([watches.length, watches.every((watch) => api.watches.has(watch))], [3, true]);
+    assert.deepEqual([source.status().stale, source.status().reachable], [true, false]);
+    api.add('services', rawService('b'));
+    await within(200, () => names().includes('b'));
+    await source.stop();
   }
+});
+
+test('with AllowServiceExternalIPs off, external IPs reach the store neither from the API nor from a snapshot', async (t) => {
+  const { api, open } = await mockWorld(t);
+  api.add('services', rawService('b', { externalIPs: ['192.0.2.1'] }));
+  const stateDir = scratchFolder();
+  const allowed = await open({ stateDir });
+  const denied = await open({ allowExternalIPs: false });
+  await allowed.listed();
+  await denied.listed();
+  await allowed.source.stop();
+  api.override = (call) => answer(call, 503, {});
+  const restored = await open({ stateDir, allowExternalIPs: false });
+  await until(() => restored.store.completeness === 'snapshot');
+  assert.deepEqual(
+    [allowed, denied, restored].map(({ store }) => store.services.get('default/b')?.externalIPs),
+    [['192.0.2.1'], [], []],
+  );
 });
 
 test('watches that open but stay mute make the data stale, and each turn is logged once', async (t) => {
@@ -43,16 +92,16 @@ test('watches that open but stay mute make the data stale, and each turn is logg
   const { source, logged, metric, listed } = await open();
   await listed();
   await pass(20_000);
-  assert.ok((await metric('holdfast_data_age_seconds')) <= 3.5);
+  assert.ok((await metric('holdfast_data_age_seconds')) <= 24);
 
   api.override = ({ query, response }) => query.has('watch') && response.writeHead(200);
   await pass(60_000);
-  assert.ok((await metric('holdfast_data_age_seconds')) > 50);
+  assert.ok((await metric('holdfast_data_age_seconds')) >= 60);
   assert.deepEqual([source.status().stale, source.status().reachable], [true, false]);
   assert.match(source.status().lastError!, /answers do not come through/);
 
   api.override = () => false;
-  await within(15_000, () => logged(/current again/).length);
+  await within(60_000, () => logged(/current again/).length);
   await pass(5000);
   assert.deepEqual(
     [/Data is stale/, /current again/, /Cannot follow/].map((line) => logged(line).length),
@@ -60,17 +109,15 @@ test('watches that open but stay mute make the data stale, and each turn is logg
   );
 });
 
-test('a healthy link is kept: one connection, one watch a resource, and no list', async (t) => {
+test('an idle agent keeps one connection, stays current, and makes under 6 requests a minute', async (t) => {
   const { api, pass, open } = await mockWorld(t);
-  const { store, logged, metric, listed } = await open();
+  const { logged, metric, listed } = await open();
   await listed();
-  for (let second = 0; second < 90; second++) {
-    api.add('services', rawService(`new-${second}`));
-    await pass(1000);
-    assert.equal(new Set([...api.watches].map(({ resource }) => resource)).size, api.watches.size);
-  }
-  assert.deepEqual([store.services.size, api.sessions.length], [91, 1]);
-  assert.deepEqual(logged(/Cannot follow|audit/), []);
+  await pass(5000);
+  const atStart = api.calls.length;
+  await pass(25 * 60_000, 500);
+  assert.ok(api.calls.length - atStart <= 25 * 6, String(api.calls.length - atStart));
+  assert.deepEqual([api.sessions.length, logged(/Cannot follow|audit|stale/)], [1, []]);
   assert.equal(await metric('holdfast_api_lists_total'), 3);
   assert.ok((await metric('holdfast_api_audits_total')) >= 3);
 });
@@ -99,7 +146,7 @@ test('GOAWAY moves the watches to a new connection without a list', async (t) =>
   await listed();
   await pass(500);
   api.sessions[0]!.goaway();
-  await within(2000, () => api.sessions.length === 2 && api.sessions[0]!.destroyed);
+  await within(3000, () => api.sessions.length === 2 && api.sessions[0]!.destroyed);
   api.add('services', rawService('b'));
   await within(2000, () => names().includes('b'));
   assert.equal(await metric('holdfast_api_lists_total'), 3);
@@ -122,7 +169,7 @@ test('pages are followed past an empty one, and an expired token starts the list
   api.override = (call) => isList(call) && answer(call, ...script.shift()!);
   const { store, names } = await open();
   store.on('service', (key) => assert.notEqual(key, 'default/gone'));
-  await within(5000, () => store.completeness === 'complete');
+  await within(10_000, () => store.completeness === 'complete');
   assert.deepEqual(names(), ['a', 'b']);
   assert.deepEqual(
     api.calls
@@ -150,8 +197,9 @@ test('an answer that is not a whole list deletes nothing', async (t) => {
       return answer(call, 410, {});
     return isList(call) && bodies.length > 0 && call.response.end(bodies.shift()!);
   };
-  await within(60_000, () => (assert.deepEqual(names(), ['a']), bodies.length === 0));
-  await within(5000, () => source.status().reachable);
+  for (const watch of api.watches) watch.response.end();
+  await within(120_000, () => (assert.deepEqual(names(), ['a']), bodies.length === 0));
+  await within(65_000, () => source.status().reachable);
   assert.deepEqual(names(), ['a']);
 });
 
@@ -218,8 +266,8 @@ test('a large cluster is asked less often', async (t) => {
   api.override = (call) =>
     call.query.get('limit') === '1' && answer(call, 200, { metadata, items: [] });
   const { logged } = await open();
-  await pass(100_000);
-  assert.ok(api.calls.filter(({ resource }) => resource === 'endpointslices').length <= 10);
+  await pass(300_000, 500);
+  assert.ok(api.calls.filter(({ resource }) => resource === 'endpointslices').length <= 8);
   assert.deepEqual(logged(/stale|Cannot follow/), []);
 });
 

@@ -55,7 +55,10 @@ test('a failing plugin is explained without quoting its output', async () => {
     withUser({ exec: { command: 'sh', args: ['-c', script] } }).authorization();
   await assert.rejects(plugin('echo log in first >&2; exit 1'), /plugin failed: log in first$/);
   await assert.rejects(plugin('echo secret'), /plugin failed: its output is not JSON$/);
-  await assert.rejects(withUser({ exec: { command: './missing' } }).authorization(), /ENOENT/);
+  await assert.rejects(
+    withUser({ exec: { command: './missing' } }).authorization(),
+    /missing.*No such file/,
+  );
 });
 
 test('a client certificate is presented, and the server’s name is verified', async (t) => {
@@ -88,7 +91,11 @@ test('a kubeconfig that cannot be used is refused with the cause, and without it
   refused(containing('current-context: x'), /current context "x" is not defined/);
   refused(containing('token: secret\n  a: b'), /^(?!.*secret).*\(2:\d+\)$/s);
   refused(writeKubeconfig('ftp://host'), /"ftp:\/\/host" is not like https/);
-  refused(writeKubeconfig(SERVER, {}, { 'proxy-url': SERVER }), /proxy-url is not supported/);
+  refused(
+    writeKubeconfig(SERVER, {}, { 'proxy-url': 'ftp://u:secret@p' }),
+    /^(?!.*secret).*proxy-url must be/,
+  );
+  refused(writeKubeconfig(''), /no server; add one, or pass --master/);
 });
 
 test('--master overrides the kubeconfig’s address, and some address is needed', () => {
@@ -98,5 +105,6 @@ test('--master overrides the kubeconfig’s address, and some address is needed'
     'https://a:6443',
     'https://b',
   ]);
+  assert.deepEqual(origins(configOf(writeKubeconfig(''), 'a')), ['https://a']);
   assert.throws(() => origins(configOf(undefined), {}), /pass --kubeconfig FILE or --master URL/);
 });

@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import fc from 'fast-check';
 import { dump } from 'js-yaml';
+import { readWithoutStalling } from '../../../src/kube/manifests/read-aside.ts';
 import { readManifest } from '../../../src/kube/manifests/read.ts';
 import { rawService, rawSlice } from './fixtures.ts';
 
@@ -85,6 +86,11 @@ test('what the API server would refuse or allocate is refused', async () => {
   const cases: [object, RegExp][] = [
     [rawService('a', { type: 'NodePort' }), /nodePort is missing/],
     [rawService('a', { ports: [{ port: 1 }, { port: 2 }] }), /ports\[1\]\.name must differ/],
+    [rawService('a', { clusterIPs: ['10.96.0.11'] }), /clusterIPs\[0\] must equal spec.clusterIP/],
+    [rawService('a', { clusterIP: 'None', clusterIPs: ['10.96.0.11'] }), /must equal/],
+    [rawService('a', { clusterIPs: ['10.96.0.10', '10.96.0.11'] }), /other IP family/],
+    [rawService('a', { ports: [{ port: 1, nodePort: 30001 }] }), /nodePort needs type NodePort/],
+    [rawService('a', { healthCheckNodePort: 30001 }), /needs type LoadBalancer/],
     [rawService('a', { ports: [] }), /at least one port/],
     [{ ...rawService('a'), kind: 'Servce' }, /kind "Servce" does not exist in v1/],
     [{ ...rawSlice('a', []), apiVersion: 'v1' }, /apiVersion must be discovery\.k8s\.io\/v1/],
@@ -94,6 +100,49 @@ test('what the API server would refuse or allocate is refused', async () => {
   for (const [object, complaint] of cases) {
     assert.match((await read(dump(object))).problems[0]?.message ?? 'accepted', complaint);
   }
+});
+
+test('aliases work, up to a limit for the whole file', async () => {
+  const slice =
+    'apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: IPv4, metadata: {name: s, labels: {kubernetes.io/service-name: s}}';
+  const repeating = (times: number) =>
+    `{${slice}, e: &e {addresses: [10.0.0.1]}, endpoints: [${'*e,'.repeat(times)}]}\n`;
+  assert.equal(
+    (await read(repeating(1000))).content.slices.get('default/s')?.endpoints.length,
+    1000,
+  );
+
+  const nested = [...'bcdefghij'].map(
+    (name, index) => `${name}: &${name} [${`*${'abcdefghi'[index]},`.repeat(10)}]`,
+  );
+  const cases: [string, RegExp, number][] = [
+    [`a: &a [x]\n${nested.join('\n')}`, /aliases expand to more than 50000/, 6],
+    [`a: &a ${'x'.repeat(30_000)}\n? [${'*a,'.repeat(9000)}]\n: b`, /aliases expand/, 2],
+    [`${repeating(10_000)}---\n${repeating(10_000)}`, /aliases expand/, 3],
+    ['kind: List\nitems: &a [{items: *a}]', /circular/, 2],
+  ];
+  for (const [text, complaint, line] of cases) {
+    const [problem] = (await read(text)).problems;
+    assert.match(problem?.message ?? 'accepted', complaint);
+    assert.equal(problem?.line, line);
+  }
+});
+
+test('a large document, which a child process parses, reads the same', async () => {
+  const items = Array.from({ length: 300 }, (_, i) => [
+    rawService(`s${i}`),
+    rawSlice(`s${i}`, ['10.0.0.1']),
+  ]).flat();
+  const others = [
+    rawService('bad', { ports: [] }),
+    { apiVersion: 'v1', kind: 'Pod' },
+    { apiVersion: 'v1', kind: 'Node', metadata: { name: 'node-a' } },
+  ];
+  const bytes = Buffer.from(dump({ ...list, items: [...items, ...others] }));
+  assert.ok(bytes.length > 64 * 1024);
+  const manifest = await readWithoutStalling(bytes, 'node-a');
+  assert.deepEqual(manifest, await read(bytes));
+  assert.deepEqual([manifest.content.slices.size, manifest.problems.length], [300, 1]);
 });
 
 test('any edit gives objects or problems on lines that exist, and never an exception', async () => {

@@ -34,7 +34,7 @@ execFileSync(
   { stdio: 'pipe' },
 );
 const cert = readFileSync(CERT_FILE);
-const TLS = {
+export const TLS = {
   cert,
   key: readFileSync(KEY_FILE),
   ca: cert,
@@ -42,7 +42,7 @@ const TLS = {
   rejectUnauthorized: false,
 };
 
-async function listen(t: TestContext, server: Server) {
+export async function listen(t: TestContext, server: Server) {
   const sockets: Socket[] = [];
   server.on('connection', (socket) => sockets.push(socket.on('error', () => undefined)));
   await once(server.listen(0, '127.0.0.1'), 'listening');
@@ -173,13 +173,13 @@ export async function mockWorld(t: TestContext, protocol?: 'h2' | 'https' | 'htt
   t.after(() => echo.destroy());
 
   /** Time passes only as fast as the loopback device answers, however busy the machine is. */
-  async function pass(ms: number) {
-    for (let passed = 0; passed < ms; passed += STEP_MS) {
+  async function pass(ms: number, stepMs = STEP_MS) {
+    for (let passed = 0; passed < ms; passed += stepMs) {
       for (let trip = 0; trip < ROUND_TRIPS_PER_STEP; trip++) {
         echo.write('.');
         await once(echo, 'data');
       }
-      await clock.advance(STEP_MS);
+      await clock.advance(stepMs);
     }
   }
 
@@ -194,10 +194,16 @@ export async function mockWorld(t: TestContext, protocol?: 'h2' | 'https' | 'htt
     kubeconfig = writeKubeconfig(api.url),
     masters = [] as string[],
     stateDir = scratchFolder(),
+    checkPeriodMs = undefined as number | undefined,
+    allowExternalIPs = true,
   } = {}) {
     const parts = sourceParts();
-    const config = { kind: 'api', kubeconfig, masters, qps: 5, burst: 10 } as const;
-    const source = await openSource({ source: config, nodeName: 'node-a', stateDir }, parts, clock);
+    const config = { kind: 'api', kubeconfig, masters, qps: 5, burst: 10, checkPeriodMs } as const;
+    const source = await openSource(
+      { source: config, nodeName: 'node-a', stateDir, allowExternalIPs },
+      parts,
+      clock,
+    );
     t.after(() => source.stop());
     const listed = () => within(5000, () => parts.store.completeness === 'complete');
     return { ...parts, source, listed };

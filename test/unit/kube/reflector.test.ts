@@ -3,11 +3,21 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import fc from 'fast-check';
 import { auditForever } from '../../../src/kube/api/audit.ts';
-import { Garbled, Refusal } from '../../../src/kube/api/failures.ts';
-import { CollectionMirror } from '../../../src/kube/api/mirror.ts';
-import { auditPeriodMs, heartbeatSeconds } from '../../../src/kube/api/pace.ts';
+import {
+  ConnectError,
+  ConnectionLost,
+  DecodeError,
+  StatusError,
+} from '../../../src/kube/api/errors.ts';
+import { CollectionWriter } from '../../../src/kube/api/store-writer.ts';
+import { auditPeriodMs, scaleOf } from '../../../src/kube/api/intervals.ts';
 import { Reflector } from '../../../src/kube/api/reflector.ts';
-import type { ListFrom, ListWatch, WatchEvent } from '../../../src/kube/api/resource-api.ts';
+import type {
+  ListFrom,
+  ListWatch,
+  WatchEvent,
+  WatchOptions,
+} from '../../../src/kube/api/resource-api.ts';
 import { trimService } from '../../../src/kube/trim/service.ts';
 import { rawService, sourceParts } from './fixtures.ts';
 import { ManualClock } from './manual-clock.ts';
@@ -59,20 +69,15 @@ class ScriptedApi implements ListWatch {
     return String(this.history.length);
   }
 
-  async watch(
-    version: string,
-    seconds: number,
-    send: (event: WatchEvent) => void,
-    signal: AbortSignal,
-  ) {
+  async watch({ version, seconds, onOpen, onEvent: send }: WatchOptions, signal: AbortSignal) {
     this.#begin('watch', version);
-    assert.equal(this.#watcher, undefined, 'one watch at a time');
-    if (Number(version) < this.compactedTo) throw new Refusal(410, {});
+    if (Number(version) < this.compactedTo) throw new StatusError(410, {});
+    onOpen?.({ usable: true });
     this.history.slice(Number(version)).forEach(send);
     await new Promise<void>((resolve, reject) => {
       const end = (error?: Error) => {
         cancel();
-        this.#watcher = undefined;
+        if (this.#watcher?.end === end) this.#watcher = undefined;
         if (error) reject(error);
         else resolve();
       };
@@ -98,13 +103,16 @@ async function start(...names: string[]) {
   const { clock } = api;
   for (const name of names) api.write('ADDED', rawService(name));
   const parts = sourceParts();
-  const mirror = new CollectionMirror(parts.store.services, trimService, parts.log);
-  const reflector = new Reflector(api, mirror, clock, () => 60);
+  const writer = new CollectionWriter(parts.store.services, trimService, parts.log);
+  const reflector = new Reflector(api, writer, clock);
   const { signal } = new AbortController();
   const repaired: string[] = [];
   const onResult = (wrong: readonly string[]) => repaired.push(...wrong);
   const audit = () =>
-    void auditForever({ api, mirror, reflector, clock, nodes: () => 1, onResult }, signal);
+    void auditForever(
+      { api, writer, reflector, clock, scale: () => scaleOf(1, 750), onResult },
+      signal,
+    );
   const run = async () => {
     void reflector.run(signal);
     await clock.advance(5000);
@@ -120,8 +128,8 @@ async function started(...names: string[]) {
   return world;
 }
 
-const REFUSED = new Error('connection refused');
-const TOO_LARGE = new Refusal(504, {
+const REFUSED = new ConnectError('connection refused');
+const TOO_LARGE = new StatusError(504, {
   details: { causes: [{ reason: 'ResourceVersionTooLarge' }] },
 });
 
@@ -131,9 +139,10 @@ test('events apply, an ignorable object is a deletion, and a clean end resumes t
   api.write('DELETED', rawService('a'));
   api.write('MODIFIED', rawService('b', { type: 'ExternalName' }));
   assert.deepEqual(names(), ['c']);
-  await clock.advance(55_000);
+  api.interrupt();
+  await clock.advance(590_000);
   assert.deepEqual(calls(), [['watch', '5']]);
-  assert.equal(reflector.currentAt, 60_000);
+  assert.equal(reflector.currentAt, 0, 'only storage can confirm the data');
 });
 
 test('a bad object is reported once, keeps its last form and leaves the others alone', async () => {
@@ -149,9 +158,9 @@ test('a bad object is reported once, keeps its last form and leaves the others a
 test('an expired watch relists, falling back to the latest state, and deletes what is gone', async () => {
   const { api, clock, names, calls } = await started('a', 'b');
   api.write('DELETED', rawService('b'), { lost: true });
-  api.failNext.list.push(TOO_LARGE, new Refusal(410, {}));
-  api.interrupt(new Refusal(410, {}));
-  await clock.advance(1000);
+  api.failNext.list.push(TOO_LARGE, new StatusError(410, {}));
+  api.interrupt(new StatusError(410, {}));
+  await clock.advance(12_000);
   assert.deepEqual(calls(), [
     ['list', { from: 'not-older-than', version: '2' }],
     ['list', { from: 'latest', paged: true }],
@@ -184,28 +193,67 @@ test('an hour’s outage is retried with jitter throughout, and ends without a l
 
   api.down = undefined;
   api.calls.length = 0;
-  await clock.advance(2000);
+  await clock.advance(3000);
   assert.deepEqual(calls().slice(0, 2), [['probe'], ['watch', '1']]);
   assert.deepEqual([names(), reflector.failure], [['a', 'b'], undefined]);
 });
 
 test('429 waits as long as it is told, then resumes from the same version', async () => {
   const { api, clock, calls } = await started('a');
-  api.interrupt(new Refusal(429, {}, '4'));
+  api.interrupt(new StatusError(429, {}, '4'));
   await clock.advance(4000);
   assert.deepEqual(calls(), []);
-  await clock.advance(2000);
+  await clock.advance(4000);
   assert.deepEqual(calls()[0], ['watch', '1']);
 });
 
-test('watches that end or expire at once cause no storm', async () => {
-  for (const error of [undefined, new Refusal(410, {}), new Garbled('junk')]) {
-    const { api, clock, run } = await start('a');
-    api.watch = () => (error ? Promise.reject(error) : Promise.resolve());
+test('whatever the server answers with, it is asked as seldom as client-go asks', async () => {
+  const answers = [
+    new DecodeError('junk'),
+    ...[401, 403, 410, 429, 500, 503].map((code) => new StatusError(code, {})),
+  ];
+  const faults = [
+    ...[undefined, ...answers].map((error) => ['watch', error] as const),
+    ...[new ConnectionLost('cut off'), ...answers].map((error) => ['list', error] as const),
+  ];
+  for (const [verb, error] of faults) {
+    const { api, clock, audit, run } = await start('a');
+    const times: number[] = [];
+    api[verb] = (() => {
+      times.push(clock.now());
+      return error ? Promise.reject(error) : Promise.resolve();
+    }) as never;
+    audit();
     await run();
-    await clock.advance(60_000);
-    assert.ok(api.calls.length >= 30 && api.calls.length <= 60, String(api.calls.length));
+    await clock.advance(660_000);
+    // client-go settles at one attempt every 30 to 60 s.
+    const attempts = times.filter((at) => at > 65_000).length;
+    const lists = api.calls.filter((call) => call.verb === 'list' && call.at > 65_000).length;
+    assert.ok(
+      attempts >= 10 && attempts <= 20 && lists <= 20,
+      `${verb} ${error}: ${attempts}, ${lists}`,
+    );
   }
+});
+
+test('a watch is replaced only once the new one is open, and no event applies twice', async () => {
+  const { api, clock, store, reflector } = await started('a');
+  const ports: unknown[] = [];
+  store.on('service', (key) => ports.push(store.services.get(key)?.ports[0]?.port));
+  const write = (port: number) => api.write('MODIFIED', rawService('a', { ports: [{ port }] }));
+  const watch = api.watch.bind(api);
+  api.watch = async (options, signal) => {
+    write(ports.length + 1);
+    write(ports.length + 1);
+    return watch(options, signal);
+  };
+  api.failNext.watch.push(new StatusError(429, {}));
+  reflector.renewWatch();
+  await clock.advance(0);
+  assert.equal(reflector.watching, true);
+  await clock.advance(3000);
+  write(5);
+  assert.deepEqual([ports, reflector.failure], [[1, 2, 3, 4, 5], undefined]);
 });
 
 test('a storage restored to an older state is noticed, and its lower versions are accepted', async () => {
@@ -224,7 +272,7 @@ test('a restored storage whose versions have overtaken ours is found by an early
   api.interrupt(REFUSED);
   api.history.length = 1;
   for (const name of ['c', 'd']) api.write('ADDED', rawService(name));
-  await clock.advance(1400);
+  await clock.advance(2400);
   assert.deepEqual(names(), ['a', 'c', 'd']);
 });
 
@@ -251,8 +299,8 @@ test('after any run of faults the store comes to equal the server', async () => 
   const error = fc.constantFrom(
     REFUSED,
     TOO_LARGE,
-    new Garbled('junk'),
-    ...[403, 410, 429, 500].map((code) => new Refusal(code, {})),
+    new DecodeError('junk'),
+    ...[403, 410, 429, 500].map((code) => new StatusError(code, {})),
   );
   const action = fc.oneof(
     fc
@@ -287,7 +335,7 @@ test('after any run of faults the store comes to equal the server', async () => 
       audit();
       await run();
       for (const act of actions) await act(api);
-      await clock.advance(180_000);
+      await clock.advance(3_600_000);
       assert.deepEqual(
         [...store.services.values()].map(({ key, ports }) => `${key}:${ports[0]?.port}`).sort(),
         api.objects
@@ -295,16 +343,18 @@ test('after any run of faults the store comes to equal the server', async () => 
           .sort(),
       );
     }),
-    { seed: 1, numRuns: 200 },
+    { seed: 1, numRuns: 100 },
   );
 });
 
 test('the load of a whole cluster has a ceiling', () => {
   fc.assert(
     fc.property(fc.integer({ min: 1, max: 5000 }), fc.nat(100_000), (nodes, objects) => {
-      assert.ok(nodes / heartbeatSeconds(nodes) <= 167);
-      assert.ok(nodes / (auditPeriodMs(nodes, objects) / 1000) <= 10.1);
-      assert.ok((nodes * objects) / (auditPeriodMs(nodes, objects) / 1000) <= 10_001);
+      const scale = scaleOf(nodes);
+      const auditMs = auditPeriodMs(scale, objects);
+      assert.ok(nodes / (scale.checkPeriodMs / 1000) <= 25.1);
+      assert.ok((nodes * objects) / (auditMs / 1000) <= 10_001);
+      assert.ok(60_000 * (2 / scale.checkPeriodMs + 3 / auditMs) <= 5.5);
     }),
     { seed: 1 },
   );

@@ -8,8 +8,8 @@ export interface Keyed {
   readonly key: ObjectKey;
 }
 
-/** A list in the making. Nothing reaches the store until it is known to be whole. */
-export interface Draft {
+/** A list that is still arriving. Nothing reaches the store before `commit`. */
+export interface PendingList {
   readonly add: (raw: unknown) => void;
   /** The keys at which the list and the store disagree. */
   differences(): ObjectKey[];
@@ -17,19 +17,19 @@ export interface Draft {
 }
 
 /** Takes the raw objects of one resource into the store. `put` and `delete` return the key. */
-export interface Mirror {
+export interface StoreWriter {
   readonly size: number;
   put(raw: unknown): ObjectKey;
   delete(raw: unknown): ObjectKey;
-  draft(): Draft;
+  beginList(): PendingList;
 }
 
-export class CollectionMirror<T extends Keyed> implements Mirror {
+export class CollectionWriter<T extends Keyed> implements StoreWriter {
   readonly #collection: Collection<T>;
   readonly #trimmer: Trimmer<T>;
   readonly #log: Logger;
-  /** What has been said about each bad object, so as to say it once. */
-  readonly #complaints = new Map<ObjectKey, string>();
+  /** The last warning about each bad object, so that it is logged once. */
+  readonly #warned = new Map<ObjectKey, string>();
 
   constructor(collection: Collection<T>, trimmer: Trimmer<T>, log: Logger) {
     this.#collection = collection;
@@ -51,21 +51,21 @@ export class CollectionMirror<T extends Keyed> implements Mirror {
 
   delete(raw: unknown): ObjectKey {
     const key = keyOfRaw(raw);
-    this.#complaints.delete(key);
+    this.#warned.delete(key);
     this.#collection.delete(key);
     return key;
   }
 
-  draft(): Draft {
+  beginList(): PendingList {
     const collection = this.#collection;
     const listed = new Map<ObjectKey, T>();
-    const unseenComplaints = new Set(this.#complaints.keys());
+    const unlisted = new Set(this.#warned.keys());
     return {
       add: (raw) => {
         const key = keyOfRaw(raw);
         const object = this.#read(key, raw);
         const known = collection.get(key);
-        unseenComplaints.delete(key);
+        unlisted.delete(key);
         // Sharing what is unchanged keeps a second list from doubling the memory in use.
         if (known && isDeepStrictEqual(known, object)) listed.set(known.key, known);
         else if (object) listed.set(object.key, object);
@@ -77,7 +77,7 @@ export class CollectionMirror<T extends Keyed> implements Mirror {
         return keys;
       },
       commit: () => {
-        for (const key of unseenComplaints) this.#complaints.delete(key);
+        for (const key of unlisted) this.#warned.delete(key);
         collection.replace(listed);
       },
     };
@@ -88,11 +88,11 @@ export class CollectionMirror<T extends Keyed> implements Mirror {
     const { object, errors } = trim(raw, this.#trimmer);
     const problem = errors[0]?.message;
     if (problem === undefined) {
-      this.#complaints.delete(key);
+      this.#warned.delete(key);
       return object;
     }
-    if (this.#complaints.get(key) !== problem) {
-      this.#complaints.set(key, problem);
+    if (this.#warned.get(key) !== problem) {
+      this.#warned.set(key, problem);
       const outcome = object ? 'Leaving out part of an object' : 'Ignoring a change to an object';
       this.#log.warn({ object: key, problem }, outcome);
     }

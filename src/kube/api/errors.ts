@@ -1,4 +1,4 @@
-// The ways in which a request can fail, for those that are handled by name.
+// The errors of API requests that callers tell apart.
 
 /** The part of a `v1.Status` that matters here. Proxies answer with other things too. */
 export interface Status {
@@ -13,8 +13,8 @@ export interface Status {
 const MAX_MESSAGE = 400;
 const MAX_RETRY_AFTER_SECONDS = 30;
 
-/** The server said no: with an HTTP status, or with an `ERROR` event in a watch. */
-export class Refusal extends Error {
+/** An HTTP error status, or an `ERROR` event in a watch. */
+export class StatusError extends Error {
   readonly code: number;
   readonly retryAfterMs: number;
   /** The server has not reached the resource version that we asked for. */
@@ -32,17 +32,23 @@ export class Refusal extends Error {
 }
 
 /** The answer is not what the protocol allows, so asking for it again would not help. */
-export class Garbled extends Error {}
+export class DecodeError extends Error {}
 
-export function isRefusal(error: unknown, code: number): boolean {
-  return error instanceof Refusal && error.code === code;
+/** No connection could be made, so the server did no work. */
+export class ConnectError extends Error {}
+
+/** The connection broke during a request. */
+export class ConnectionLost extends Error {}
+
+export function hasStatus(error: unknown, code: number): boolean {
+  return error instanceof StatusError && error.code === code;
 }
 
-/** Whether the resource version in use is no good for carrying on from. */
+/** Whether a watch cannot resume from the resource version in use. */
 export function needsRelist(error: unknown): boolean {
   return (
-    error instanceof Garbled ||
-    (error instanceof Refusal && (error.code === 410 || error.versionTooLarge))
+    error instanceof DecodeError ||
+    (error instanceof StatusError && (error.code === 410 || error.versionTooLarge))
   );
 }
 
@@ -50,6 +56,6 @@ export function parseJson(text: string): unknown {
   try {
     return JSON.parse(text);
   } catch (cause) {
-    throw new Garbled('the answer is not valid JSON', { cause });
+    throw new DecodeError('the answer is not valid JSON', { cause });
   }
 }
