@@ -2,6 +2,44 @@ import js from '@eslint/js';
 import { defineConfig } from 'eslint/config';
 import tseslint from 'typescript-eslint';
 
+/**
+ * What each folder of src/ may import from the others: a whole folder, or one file of it. Files at
+ * the top of src/ are open to all, and cli/ may import anything.
+ */
+const LAYERS = {
+  net: [],
+  config: ['net'],
+  kube: ['net', 'config'],
+  model: ['net', 'kube/objects.ts'],
+  datapath: ['net', 'config', 'kube/objects.ts', 'model'],
+  sync: ['net', 'config', 'kube', 'model', 'datapath'],
+  health: ['net', 'config', 'kube/objects.ts', 'kube/source.ts', 'sync/view.ts'],
+  migrate: ['net', 'config', 'kube', 'model', 'datapath', 'health/listener.ts'],
+  nat: ['net', 'config', 'kube', 'model', 'datapath', 'migrate'],
+  api: [
+    ...['net', 'config', 'kube/objects.ts', 'kube/source.ts', 'model', 'datapath'],
+    ...['sync/view.ts', 'nat/chooser.ts'],
+  ],
+  doctor: [
+    ...['net', 'config', 'kube', 'model', 'datapath', 'migrate', 'nat'],
+    ...['api/client.ts', 'api/gen'],
+  ],
+  agent: ['net', 'config', 'kube', 'model', 'datapath', 'sync', 'health', 'migrate', 'nat', 'api'],
+};
+
+function layerRule([folder, allowed]) {
+  const others = [...Object.keys(LAYERS), 'cli'].filter((other) => other !== folder);
+  const exceptions = allowed.map((path) => `(?!${path}(/|$))`).join('');
+  const pattern = {
+    regex: `^(\\.\\./)+${exceptions}(${others.join('|')})/`,
+    message: `src/${folder} may import only: ${allowed.join(', ') || 'nothing'}.`,
+  };
+  return {
+    files: [`src/${folder}/**/*.ts`],
+    rules: { 'no-restricted-imports': ['error', { patterns: [pattern] }] },
+  };
+}
+
 export default defineConfig(
   { ignores: ['build', 'dist', '.cache', '**/*.gen.ts', 'src/api/gen'] },
   js.configs.recommended,
@@ -20,4 +58,5 @@ export default defineConfig(
       ],
     },
   },
+  Object.entries(LAYERS).map(layerRule),
 );

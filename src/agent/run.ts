@@ -33,7 +33,7 @@ export async function runAgent(config: AgentConfig): Promise<void> {
   if (agent) await Promise.race([agent.serve(signal), stopped]);
 
   log.info({ signal: String(signal.reason) }, 'Exiting; the kernel goes on forwarding');
-  agent?.reconciler.stop();
+  agent?.sync.reconciler.stop();
   await agent?.parts.source.stop();
   // A kill at any moment is safe, so there is nothing else to wind down or to wait for.
   process.exit(0);
@@ -62,7 +62,7 @@ async function start(config: AgentConfig, signal: AbortSignal): Promise<Agent> {
     netfilter,
     builtIn,
   });
-  await serveApi(agent, config.apiSocket, signal);
+  await serveApi(agent.apiContext, config.apiSocket, signal);
   await agent.health.listen();
   await tuneKernel(config.kernelTuning);
   startTakeOver({ config, store, source, isReady: () => agent.health.problems().length === 0 });

@@ -1,6 +1,6 @@
 // The model's view of a Service, with its reasons, as messages of the API.
 import { create } from '@bufbuild/protobuf';
-import type { Agent } from '../agent/agent.ts';
+import type { ApiContext } from './context.ts';
 import { formatId } from '../datapath/maps/codec.ts';
 import {
   type Candidate,
@@ -9,14 +9,15 @@ import {
   type Locality,
   select,
   type Selection,
-  tallyOf,
+  countReady,
 } from '../model/endpoints.ts';
-import { familiesOf, formatDestination, frontendsOf } from '../model/frontends.ts';
+import { familiesOf, frontendsOf } from '../model/frontends.ts';
 import {
   balancingOf,
+  entriesPerPort,
   portIdOf,
   sourceRangesOf,
-  type Surroundings,
+  type ServiceContext,
   usesLocalSet,
 } from '../model/proxied-port.ts';
 import type { Family } from '../net/address.ts';
@@ -32,29 +33,41 @@ const INCLUDED: Readonly<Record<Selection['rule'], string>> = {
   terminating: 'terminating, but serving while none is ready',
 };
 
-export function describeService(agent: Agent, service: Service): pb.Service {
-  const around = agent.reconciler.ownership.surroundingsOf(service.key);
+/** Describing and encoding this many frontends and endpoints takes about 50 ms. */
+const MAX_ENTRIES = 10_000;
+
+/** Ports past `MAX_ENTRIES` are counted and not described. They can be asked for one at a time. */
+export function describeService(
+  api: ApiContext,
+  service: Service,
+  ports = service.ports,
+): pb.Service {
+  const context = api.view.contextOf(service.key);
+  const fitting = Math.floor(MAX_ENTRIES / entriesPerPort(service, context.slices));
+  const shown = ports.slice(0, Math.max(1, fitting));
   return create(pb.ServiceSchema, {
     name: service.key,
     internalTrafficPolicy: service.internalPolicy,
     externalTrafficPolicy: service.externalPolicy,
     affinitySeconds: service.affinitySeconds,
-    ...balancingOf(service, around.here),
+    ...balancingOf(service, context.here),
     ports: familiesOf(service).flatMap((family) =>
-      service.ports.map((port) => describePort(service, port, family, around)),
+      shown.map((port) => describePort(service, port, family, context)),
     ),
-    warnings: warningsOf(agent, service.key),
+    portsOmitted: ports.length - shown.length,
+    warnings: warningsOf(api, service.key),
   });
 }
 
 /** Also reads from the kernel what has become of each endpoint. */
-export function observeService(agent: Agent, service: Service): pb.Service {
-  const described = describeService(agent, service);
-  const balancing = balancingOf(
-    service,
-    agent.reconciler.ownership.surroundingsOf(service.key).here,
-  );
-  for (const port of described.ports) addObservations(port, balancing, agent.parts.datapath.tables);
+export function observeService(
+  api: ApiContext,
+  service: Service,
+  ports: Service['ports'],
+): pb.Service {
+  const described = describeService(api, service, ports);
+  const balancing = balancingOf(service, api.view.contextOf(service.key).here);
+  for (const port of described.ports) addObservations(port, balancing, api.datapath.tables);
   return described;
 }
 
@@ -62,19 +75,19 @@ export function describePort(
   service: Service,
   port: ServicePort,
   family: Family,
-  { slices, here, claims }: Surroundings,
+  { slices, here, claims }: ServiceContext,
 ): pb.Port {
   const candidates = candidatesOf(slices, port, family);
-  const tally = tallyOf(candidates, here);
-  const cluster = select('Cluster', tally, here);
-  const local = usesLocalSet(service) ? select('Local', tally, here) : undefined;
+  const counts = countReady(candidates, here);
+  const cluster = select('Cluster', counts, here);
+  const local = usesLocalSet(service) ? select('Local', counts, here) : undefined;
   return create(pb.PortSchema, {
     name: port.name,
     protocol: port.protocol,
     family,
     id: formatId(portIdOf(service.key, port, family)),
     frontends: frontendsOf(service, port, family).map((frontend) => {
-      const winner = claims.on(formatDestination(frontend))[0]?.service.key;
+      const winner = claims.winnerOf(frontend)?.service.key;
       return { ...frontend, lostTo: winner === service.key ? undefined : winner };
     }),
     sourceRanges: sourceRangesOf(service, family, here)?.map(formatCidr),
@@ -89,9 +102,9 @@ export function describePort(
   });
 }
 
-export function warningsOf(agent: Agent, service: ObjectKey): pb.Warning[] {
-  return agent.reconciler.notices
-    .of(service)
+export function warningsOf(api: ApiContext, service: ObjectKey): pb.Warning[] {
+  return api.view
+    .warningsOf(service)
     .map(({ reason, note }) => create(pb.WarningSchema, { kind: reason, message: note }));
 }
 

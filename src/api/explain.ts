@@ -1,87 +1,87 @@
 import { create } from '@bufbuild/protobuf';
-import type { Agent } from '../agent/agent.ts';
+import type { ApiContext } from './context.ts';
 import { addressesOf, type Destination, formatDestination, WILDCARD } from '../model/frontends.ts';
 import type { Claim } from '../model/claims.ts';
 import { proxiedPort } from '../model/proxied-port.ts';
 import { type Client, masqueradeFor, scopeFor, verdictFor } from '../model/verdict.ts';
 import { familyOf } from '../net/address.ts';
-import { addressArgument, invalid, portArgument, protocolArgument } from './arguments.ts';
+import { addressArgument, invalid } from './arguments.ts';
+import { destinationOf } from './destination.ts';
 import { describePort, warningsOf } from './describe.ts';
-import { differencesIn, leftoverAt } from './differences.ts';
 import * as pb from './gen/holdfast/v1/status_pb.ts';
 import { type NodeFacts, readNodeFacts } from './node-facts.ts';
 import { addObservations } from './observations.ts';
-import { listedServices } from './services.ts';
+import { formatPorts, requireLists } from './services.ts';
 
 interface Question {
-  readonly agent: Agent;
+  readonly api: ApiContext;
   readonly node: NodeFacts;
   readonly client: Client;
   readonly destination: Destination;
 }
 
-export function explain(agent: Agent, request: pb.ExplainRequest): pb.ExplainResponse {
-  const question = questionOf(agent, request);
+export function explain(api: ApiContext, request: pb.ExplainRequest): pb.ExplainResponse {
+  const question = questionOf(api, request);
   const { node, client, destination } = question;
   const asNodePort = { ...destination, address: WILDCARD[familyOf(destination.address)] };
   const tried = node.servesNodePorts(destination.address, client.origin)
     ? [destination, asNodePort]
     : [destination];
 
-  const answer = create(pb.ExplainResponseSchema, { from: client.address, origin: client.origin });
+  const answer = create(pb.ExplainResponseSchema, {
+    from: client.address,
+    origin: client.origin,
+    natMode: api.nat.status().mode,
+  });
   for (const frontend of tried) {
-    const claim = claimOn(agent, frontend);
+    const claim = api.view.winnerOf(frontend);
     if (claim) return withMatch(answer, question, frontend, claim);
-    answer.differences.push(...leftoverAt(frontend, agent.parts.tables));
+    answer.differences.push(...api.view.leftoverAt(frontend));
   }
-  return { ...answer, verdict: 'pass', reason: whyUnmatched(question, claimOn(agent, asNodePort)) };
+  return {
+    ...answer,
+    verdict: 'pass',
+    reason: whyUnmatched(question, api.view.winnerOf(asNodePort)),
+  };
 }
 
-function questionOf(agent: Agent, request: pb.ExplainRequest): Question {
-  const { store, datapath } = agent.parts;
-  const address = addressArgument(request.address);
-  const family = familyOf(address);
-  if (address === WILDCARD[family])
-    throw invalid("for a NodePort, give one of the node's addresses");
-  const port = portArgument(request.port);
-  const protocol = protocolArgument(request.protocol || 'TCP');
+function questionOf(api: ApiContext, request: pb.ExplainRequest): Question {
   const given = request.from === '' ? undefined : addressArgument(request.from);
+  const destination = destinationOf(api, request, given);
+  const { address } = destination;
+  const family = familyOf(address);
   if (given !== undefined && familyOf(given) !== family)
     throw invalid(`the client's address must be ${family} too`);
-  listedServices(agent);
+  requireLists(api);
 
-  const node = readNodeFacts(datapath.tables, family, store.node?.podCIDRs ?? []);
+  const node = readNodeFacts(api.datapath.tables, family, api.view.node?.podCIDRs ?? []);
   const from = given ?? (node.isOwn(address) ? address : node.address);
   if (from === undefined) throw invalid(`this node has no ${family} address, so give the client's`);
   const client = { address: from, origin: node.originOf(from) };
-  return { agent, node, client, destination: { address, port, protocol } };
-}
-
-function claimOn(agent: Agent, destination: Destination): Claim | undefined {
-  return agent.reconciler.ownership.claims.on(formatDestination(destination))[0];
+  return { api, node, client, destination };
 }
 
 function withMatch(
   answer: pb.ExplainResponse,
-  { agent, node, client }: Question,
+  { api, node, client }: Question,
   frontend: Destination,
   { service, port: servicePort, kind }: Claim,
 ): pb.ExplainResponse {
   const family = familyOf(frontend.address);
-  const around = agent.reconciler.ownership.surroundingsOf(service.key);
-  const port = proxiedPort(service, servicePort, family, around);
+  const context = api.view.contextOf(service.key);
+  const port = proxiedPort(service, servicePort, family, context);
   const scope = scopeFor(port, kind, client.origin);
   const verdict = verdictFor(port, kind, client);
   const masquerade = masqueradeFor(port, kind, client.origin, node);
 
   const clientIsElsewhere = node.isElsewhere(client.address);
-  const described = describePort(service, servicePort, family, around);
-  addObservations(described, port, agent.parts.datapath.tables);
+  const described = describePort(service, servicePort, family, context);
+  addObservations(described, port, api.datapath.tables);
   const endpoints = described.endpoints.map((endpoint) => {
     const isTheNode = node.isOwn(endpoint.address);
     // A pod that reaches itself is always masqueraded. A packet that stays in the node never is.
     const rewritten = (masquerade.answer || endpoint.address === client.address) && !isTheNode;
-    const isRemote = endpoint.node !== around.here.nodeName && !isTheNode;
+    const isRemote = endpoint.node !== context.here.nodeName && !isTheNode;
     return {
       address: endpoint.address,
       port: endpoint.port,
@@ -105,16 +105,13 @@ function withMatch(
     algorithm: port.algorithm,
     skipDeadBackends: port.skipDeadBackends,
     endpoints,
-    warnings: warningsOf(agent, service.key),
+    warnings: warningsOf(api, service.key),
   });
-  const differences = [
-    ...answer.differences,
-    ...differencesIn(port, agent.parts.tables, agent.parts.cache),
-  ];
+  const differences = [...answer.differences, ...api.view.differencesIn(port)];
   return { ...answer, verdict: verdict.answer, reason: verdict.because, match, differences };
 }
 
-function whyUnmatched({ agent, node, destination }: Question, nodePort: Claim | undefined): string {
+function whyUnmatched({ api, node, destination }: Question, nodePort: Claim | undefined): string {
   const { address, port, protocol } = destination;
   if (nodePort) {
     const why = node.isOwn(address)
@@ -122,9 +119,10 @@ function whyUnmatched({ agent, node, destination }: Question, nodePort: Claim | 
       : "is not this node's";
     return `${port} is a NodePort of ${nodePort.service.key}, but ${address} ${why}`;
   }
-  for (const service of agent.parts.store.services.values()) {
-    if (!addressesOf(service).includes(address)) continue;
-    const ports = service.ports.map((each) => `${each.port}/${each.protocol}`).join(', ');
+  for (const key of api.view.serviceKeys()) {
+    const service = api.view.service(key);
+    if (!service || !addressesOf(service).includes(address)) continue;
+    const ports = formatPorts(service.ports);
     return `${address} is an address of ${service.key}, which has ${ports} and nothing on ${port}/${protocol}`;
   }
   return `no Service has ${formatDestination(destination)}`;

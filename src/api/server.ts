@@ -4,21 +4,22 @@ import { lstatSync, mkdirSync, rmSync } from 'node:fs';
 import type { Http2Server } from 'node:http2';
 import { connect, createServer } from 'node:net';
 import { dirname } from 'node:path';
-import type { Agent } from '../agent/agent.ts';
+import type { ApiContext } from './context.ts';
 import { HoldfastError, messageOf } from '../errors.ts';
 import { log } from '../log.ts';
 import { checkSocketPath } from './socket-path.ts';
 
-const MAX_CONNECTIONS = 64;
+/** Only a backstop for descriptors: `createLimitedServer` keeps far fewer open. */
+const MAX_CONNECTIONS = 1024;
 const OWNER_ONLY = 0o177;
 
 /** Listens until `signal` aborts. */
-export async function serveApi(agent: Agent, path: string, signal: AbortSignal): Promise<void> {
+export async function serveApi(api: ApiContext, path: string, signal: AbortSignal): Promise<void> {
   checkSocketPath(path);
   let grpc: Promise<Http2Server> | undefined;
   const server = createServer((socket) => {
     socket.on('error', () => socket.destroy());
-    grpc ??= import('./grpc.ts').then(({ createGrpcServer }) => createGrpcServer(agent));
+    grpc ??= import('./grpc.ts').then(({ createGrpcServer }) => createGrpcServer(api));
     grpc.then(
       (loaded) => loaded.emit('connection', socket),
       (error: unknown) => server.emit('error', error),

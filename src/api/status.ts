@@ -1,18 +1,15 @@
 import { create } from '@bufbuild/protobuf';
-import type { Agent } from '../agent/agent.ts';
+import type { ApiContext } from './context.ts';
 import { countFlows } from '../datapath/observe/counters.ts';
-import { TABLES } from '../sync/plan/entries.ts';
 import { VERSION } from '../version.ts';
 import { type GetStatusResponse, GetStatusResponseSchema } from './gen/holdfast/v1/status_pb.ts';
 
-export function statusOf({ parts, health, reconciler, drift, nat }: Agent): GetStatusResponse {
-  const { config, store, source, datapath, tables } = parts;
+export function statusOf(api: ApiContext): GetStatusResponse {
+  const { config, view, source, datapath, health, nat } = api;
   const problems = health.problems();
   const { ageMs, ...sourceStatus } = source.status();
   const { hooks, warnings, ...datapathStatus } = datapath.status();
-  const capacity = tables.capacity();
-  const used = reconciler.ownership.usedByServices();
-  const working = reconciler.isSyncing ? 'syncing' : 'synced';
+  const sync = view.status();
 
   return create(GetStatusResponseSchema, {
     version: VERSION,
@@ -22,15 +19,9 @@ export function statusOf({ parts, health, reconciler, drift, nat }: Agent): GetS
     source: {
       ...sourceStatus,
       ageSeconds: ageMs === undefined ? undefined : Math.round(ageMs) / 1000,
-      completeness: store.completeness,
+      completeness: view.completeness,
     },
-    sync: {
-      state: reconciler.mayWrite ? working : 'waiting',
-      services: store.services.size,
-      servicesWithWarnings: reconciler.notices.size,
-      writes: BigInt(reconciler.programmer.totalWrites),
-      repairs: BigInt(drift.found),
-    },
+    sync: { ...sync, writes: BigInt(sync.writes), repairs: BigInt(sync.repairs) },
     datapath: {
       ...datapathStatus,
       adopted: datapath.adopted,
@@ -43,11 +34,6 @@ export function statusOf({ parts, health, reconciler, drift, nat }: Agent): GetS
       flows: countFlows(datapath.tables),
     },
     nat: nat.status(),
-    tables: TABLES.map((name) => ({
-      name,
-      entries: used[name],
-      capacity: capacity[name],
-      limit: config.maxTableEntries,
-    })),
+    tables: view.tables(),
   });
 }

@@ -1,7 +1,7 @@
 // Streams of flows and of trace events. Both are read from the kernel only as the client takes them.
 import type { MessageInitShape } from '@bufbuild/protobuf';
 import { Code, ConnectError } from '@connectrpc/connect';
-import type { Agent } from '../agent/agent.ts';
+import type { ApiContext } from './context.ts';
 import type { TrafficFilter } from '../datapath/observe/conversation.ts';
 import { readFlows } from '../datapath/observe/flows.ts';
 import { readTrace } from '../datapath/observe/trace.ts';
@@ -12,11 +12,11 @@ import type * as pb from './gen/holdfast/v1/status_pb.ts';
 const FLOWS_PER_RESPONSE = 256;
 
 export async function* listFlows(
-  agent: Agent,
+  api: ApiContext,
   request: pb.ListFlowsRequest,
 ): AsyncGenerator<MessageInitShape<typeof pb.ListFlowsResponseSchema>> {
   const flows: MessageInitShape<typeof pb.FlowSchema>[] = [];
-  for await (const row of readFlows(agent.parts.datapath.tables, filterOf(request.filter))) {
+  for await (const row of readFlows(api.datapath.tables, filterOf(request.filter))) {
     const { seenAs, state, flags, idleSeconds, ...conversation } = row;
     flows.push({ conversation, seenAs, state, flags: [...flags], idleSeconds });
     if (flows.length === FLOWS_PER_RESPONSE) yield { flows: flows.splice(0) };
@@ -25,11 +25,11 @@ export async function* listFlows(
 }
 
 export async function* trace(
-  agent: Agent,
+  api: ApiContext,
   { filter, onlyDrops }: pb.TraceRequest,
   signal: AbortSignal,
 ): AsyncGenerator<MessageInitShape<typeof pb.TraceResponseSchema>> {
-  const batches = readTrace(agent.parts.config.bpfRoot, { ...filterOf(filter), onlyDrops }, signal);
+  const batches = readTrace(api.config.bpfRoot, { ...filterOf(filter), onlyDrops }, signal);
   // A client may vanish while a write is waiting, and must not take the node's one trace with it.
   signal.addEventListener('abort', () => void batches.return(undefined).catch(() => undefined));
   try {

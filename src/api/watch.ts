@@ -1,7 +1,6 @@
 import type { MessageInitShape } from '@bufbuild/protobuf';
 import { Code, ConnectError } from '@connectrpc/connect';
-import { setImmediate as nextTurn } from 'node:timers/promises';
-import type { Agent } from '../agent/agent.ts';
+import type { ApiContext } from './context.ts';
 import type { ObjectKey } from '../kube/objects.ts';
 import { isInNamespace } from './arguments.ts';
 import { describeService } from './describe.ts';
@@ -9,12 +8,13 @@ import type {
   WatchServicesRequest,
   WatchServicesResponseSchema,
 } from './gen/holdfast/v1/status_pb.ts';
+import { takeTurn } from './turns.ts';
 
 const MAX_BEHIND = 10_000;
 
 /** Only names are queued, each once. A Service is described when the client is ready for it. */
 export async function* watchServices(
-  agent: Agent,
+  api: ApiContext,
   { namespace }: WatchServicesRequest,
   signal: AbortSignal,
 ): AsyncGenerator<MessageInitShape<typeof WatchServicesResponseSchema>> {
@@ -24,13 +24,13 @@ export async function* watchServices(
     if (pending.size < MAX_BEHIND && isInNamespace(key, namespace)) pending.add(key);
     wake();
   };
+  if (signal.aborted) return;
+  const unsubscribe = api.view.onProgrammed(enqueue);
   // Not left to `finally`, which never runs if the client vanishes while a write is waiting.
   signal.addEventListener('abort', () => {
-    agent.reconciler.off('programmed', enqueue);
+    unsubscribe();
     wake();
   });
-  if (signal.aborted) return;
-  agent.reconciler.on('programmed', enqueue);
 
   yield {};
   for (;;) {
@@ -44,8 +44,8 @@ export async function* watchServices(
       continue;
     }
     pending.delete(name);
-    const service = agent.parts.store.services.get(name);
-    yield { name, service: service && describeService(agent, service) };
-    await nextTurn();
+    const service = api.view.service(name);
+    yield { name, service: service && describeService(api, service) };
+    await takeTurn();
   }
 }

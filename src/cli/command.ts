@@ -26,6 +26,8 @@ export interface Invocation<S extends Flags> {
   /** Only the flags on the command line, for a command that has other sources of settings. */
   readonly given: GivenFlags<S>;
   readonly args: readonly string[];
+  /** Every command of the program, for shell completion. */
+  readonly commands: readonly CommandEntry[];
 }
 
 export interface Argument {

@@ -11,7 +11,7 @@ export async function dispatch(
   argv: readonly string[],
 ): Promise<void> {
   const { words, entry, rest } = route(commands, argv[0] === '--version' ? ['version'] : argv);
-  if (entry) return runCommand(entry, rest);
+  if (entry) return runCommand(commands, entry, rest);
 
   const listed = commandsUnder(commands, words);
   const typed = words.join(' ');
@@ -30,7 +30,11 @@ export async function dispatch(
   throw new HoldfastError('usage', `a command is needed: one of ${names}`);
 }
 
-async function runCommand(entry: CommandEntry, argv: readonly string[]): Promise<void> {
+async function runCommand(
+  commands: readonly CommandEntry[],
+  entry: CommandEntry,
+  argv: readonly string[],
+): Promise<void> {
   const { default: command } = await entry.load();
   const flags = { ...command.flags, ...GLOBAL_FLAGS };
   const { given, args } = parseFlags(flags, argv);
@@ -43,5 +47,5 @@ async function runCommand(entry: CommandEntry, argv: readonly string[]): Promise
     const fault = missing ? `${missing.name} is missing` : `unexpected argument "${extra ?? ''}"`;
     throw new HoldfastError('usage', `${fault}. Usage: ${usageOf(entry, command)}`);
   }
-  await command.run({ flags: withDefaults(flags, given), given, args });
+  await command.run({ flags: withDefaults(flags, given), given, args, commands });
 }

@@ -2,41 +2,39 @@ import { collectDefaultMetrics, Counter, Gauge, type Registry } from 'prom-clien
 import type { AgentConfig, ListenAddress } from '../config/agent-config.ts';
 import { HoldfastError } from '../errors.ts';
 import { log } from '../log.ts';
-import { FAMILIES } from '../net/address.ts';
 import type { Source } from '../kube/source.ts';
-import type { ClusterStore } from '../kube/store.ts';
+import type { SyncView } from '../sync/view.ts';
 import { VERSION } from '../version.ts';
 import { type Handler, Listener, NOT_FOUND } from './listener.ts';
-import { droppingPorts } from './local-endpoints.ts';
 import { metricsRoutes } from './metrics-routes.ts';
 import { HealthCheckNodePorts } from './node-ports.ts';
-import { SyncTracker } from './sync-tracker.ts';
 import { healthz, isHealthy, livez, type Observation, problemsOf, readyz } from './verdict.ts';
 
 export interface HealthDependencies {
   readonly config: AgentConfig;
   /** Served on /metrics, with whatever else has been registered in it. */
   readonly registry: Registry;
-  readonly store: ClusterStore;
+  readonly view: SyncView;
   readonly source: Pick<Source, 'status' | 'report'>;
   /** Why the datapath is not attached and verified, in words for an operator. Empty if it is. */
   readonly datapathFaults: () => readonly string[];
+  /** Whether the datapath is in place wherever a balancer's traffic can enter the node. */
+  readonly takesOutsideTraffic: () => Promise<boolean>;
 }
 
 /** Everything that the agent serves over HTTP: health paths, metrics and health-check node ports. */
 export class Health {
   readonly #deps: HealthDependencies;
-  readonly #syncs: SyncTracker;
   readonly #nodePorts: HealthCheckNodePorts;
   readonly #listeners: Listener[] = [];
-  #deafSince: number | undefined;
+  #staleWhileReachableSince: number | undefined;
 
   constructor(dependencies: HealthDependencies) {
     this.#deps = dependencies;
-    this.#syncs = new SyncTracker(dependencies.store, dependencies.registry);
     this.#nodePorts = new HealthCheckNodePorts({
       ...dependencies,
-      isHealthy: () => isHealthy(this.#observe()),
+      isServing: async () =>
+        (await dependencies.takesOutsideTraffic()) && isHealthy(this.#observe()),
     });
     this.#registerMetrics();
   }
@@ -45,6 +43,7 @@ export class Health {
   async listen(): Promise<void> {
     const { config, registry, source } = this.#deps;
     source.report({ type: 'Normal', reason: 'Starting', note: `Holdfast ${VERSION}` });
+    this.#nodePorts.listen();
     const healthRoutes = this.#healthRoutes();
     for (const where of [config.healthzAddress, config.probeAddress]) {
       await this.#serve(where, healthRoutes, 'FailedToStartProxierHealthcheck');
@@ -54,15 +53,6 @@ export class Health {
       metricsRoutes(config, registry),
       'FailedToStartMetricServer',
     );
-  }
-
-  /**
-   * The reconciler calls this as it starts on the changes so far, and calls the result once they are
-   * all in the kernel. If the sync fails it does not, and they count as unapplied until one succeeds.
-   */
-  syncStarted(scope: 'full' | 'partial'): () => void {
-    const finished = this.#syncs.started(scope);
-    return () => this.#nodePorts.update(finished());
   }
 
   /** Why /readyz fails. Empty when the agent is ready. */
@@ -105,70 +95,59 @@ export class Health {
       ['/livez', { judge: livez, answers: counted('livez') }],
       ['/readyz', { judge: readyz, answers: undefined }],
     ]);
-    return (path) => {
+    return async (path) => {
       const route = routes.get(path);
-      const reply = route?.judge(this.#observe()) ?? NOT_FOUND;
+      const takesTraffic = path === '/healthz' && (await this.#deps.takesOutsideTraffic());
+      const reply = route?.judge(this.#observe(), takesTraffic) ?? NOT_FOUND;
       route?.answers?.inc({ code: reply.status });
       return reply;
     };
   }
 
   #observe(): Observation {
-    const { config, store, datapathFaults } = this.#deps;
+    const { config, view, datapathFaults } = this.#deps;
     const now = Date.now();
     const source = this.#deps.source.status();
-    const deaf = source.kind === 'api' && source.stale && source.reachable;
-    this.#deafSince = deaf ? (this.#deafSince ?? now) : undefined;
+    const isStuck = source.kind === 'api' && source.stale && source.reachable;
+    this.#staleWhileReachableSince = isStuck ? (this.#staleWhileReachableSince ?? now) : undefined;
     return {
       now,
       timeoutMs: 2 * config.syncPeriodMs,
-      lastSyncAt: this.#syncs.lastSyncAt,
-      lagMs: this.#syncs.lagMs,
-      deafMs: now - (this.#deafSince ?? now),
+      lastSyncAt: view.lastSyncAt,
+      lagMs: view.lagMs,
+      staleWhileReachableMs: now - (this.#staleWhileReachableSince ?? now),
       // A folder of manifests need not hold a Node.
-      nodeEligible: store.node?.eligible ?? source.kind === 'manifests',
+      nodeEligible: view.nodeEligible ?? source.kind === 'manifests',
       source,
-      datapathFaults: datapathFaults(),
+      faults: [...datapathFaults(), ...writeFaults(view.failedServices())],
     };
   }
 
   #registerMetrics(): void {
-    const { config, registry, store } = this.#deps;
-    const gauge = (
-      name: string,
-      help: string,
-      labelNames: string[],
-      fill: (gauge: Gauge) => void,
-    ): Gauge =>
-      new Gauge({
-        name,
-        help,
-        labelNames,
-        registers: [registry],
-        collect() {
-          fill(this);
-        },
-      });
-
+    const { registry } = this.#deps;
+    const registers = [registry];
+    const isReady = (): boolean => this.problems().length === 0;
     // The default precision wakes an idle agent a hundred times a second.
     collectDefaultMetrics({ register: registry, eventLoopMonitoringPrecision: 100 });
-    gauge('holdfast_build_info', 'Always 1', ['version'], (info) =>
-      info.set({ version: VERSION }, 1),
-    );
-    gauge('holdfast_ready', '1 while /readyz answers 200', [], (ready) =>
-      ready.set(Number(this.problems().length === 0)),
-    );
-    gauge(
-      'kubeproxy_sync_proxy_rules_no_local_endpoints_total',
-      'Service ports with the traffic policy Local whose endpoints are all on other nodes',
-      ['ip_family', 'traffic_policy'],
-      (ports) => {
-        for (const family of FAMILIES) {
-          for (const policy of ['internal', 'external']) ports.labels(family, policy).set(0);
-        }
-        for (const { family, policy } of droppingPorts(store, config.nodeName))
-          ports.labels(family, policy).inc();
+    new Gauge({
+      name: 'holdfast_build_info',
+      help: 'Always 1',
+      labelNames: ['version'],
+      registers,
+    }).set({ version: VERSION }, 1);
+    new Gauge({
+      name: 'holdfast_ready',
+      help: '1 while /readyz answers 200',
+      registers,
+      collect() {
+        this.set(Number(isReady()));
       },
-    );
+    });
   }
+}
+
+function writeFaults([first, ...others]: readonly string[]): string[] {
+  if (first === undefined) return [];
+  const services = others.length > 0 ? `${first} and ${others.length} more` : first;
+  return [`${services} could not be written to the kernel`];
 }

@@ -1,5 +1,6 @@
 import { once } from 'node:events';
-import { createServer, type Server } from 'node:http';
+import { createServer, type Server, type ServerResponse } from 'node:http';
+import type { Socket } from 'node:net';
 import type { ListenAddress } from '../config/agent-config.ts';
 import { hasErrno, messageOf } from '../errors.ts';
 import { log } from '../log.ts';
@@ -11,10 +12,15 @@ export const SERVER_NAME = 'holdfast';
 /** Short, because a cloud balancer sees nothing between kube-proxy's exit and our bind. */
 const RETRY_MS = 500;
 
+/** One more closes the connection that has been quiet for longest, so a probe always gets in. */
+const MAX_CONNECTIONS = 256;
+/** A client that sends more requests than this without reading the answers is disconnected. */
+const MAX_PIPELINED = 16;
+
 export interface Reply {
   readonly status: number;
   readonly type: string;
-  readonly body: string;
+  readonly body: string | Buffer;
   readonly headers?: Readonly<Record<string, string | number>>;
 }
 
@@ -39,6 +45,8 @@ export class Listener {
   readonly #where: ListenAddress;
   readonly #dualStack: boolean;
   readonly #server: Server;
+  /** Each connection's unanswered requests. The most recently used comes last. */
+  readonly #connections = new Map<Socket, number>();
   #retry: NodeJS.Timeout | undefined;
   #closed = false;
 
@@ -46,23 +54,16 @@ export class Listener {
   constructor(where: ListenAddress, handler: Handler, { dualStack }: { dualStack: boolean }) {
     this.#where = where;
     this.#dualStack = dualStack;
-    this.#server = createServer((request, response) => {
-      void answer(handler, request.url ?? '/').then(({ status, type, body, headers }) => {
-        response.writeHead(status, {
-          'Content-Type': type,
-          'Content-Length': Buffer.byteLength(body),
-          'X-Content-Type-Options': 'nosniff',
-          Server: SERVER_NAME,
-          ...headers,
-        });
-        response.end(body);
-      });
+    this.#server = createServer(({ socket, url = '/' }, response) => {
+      if (!this.#admit(socket, response)) return;
+      void answer(handler, url).then((reply) => send(response, reply));
     });
+    this.#server.on('connection', (socket) => this.#track(socket));
     // A failed bind is reported by `start`, and a failed accept must not end the agent.
     this.#server.on('error', () => undefined);
   }
 
-  /** Returns why the first try failed, if it did, and then goes on trying without a word. */
+  /** Returns why the first try failed, if it did, and then retries silently. */
   async start(): Promise<string | undefined> {
     try {
       await this.#bind();
@@ -78,6 +79,31 @@ export class Listener {
     this.#closed = true;
     clearTimeout(this.#retry);
     this.#server.close().closeAllConnections();
+  }
+
+  #track(socket: Socket): void {
+    const [oldest] = this.#connections.keys();
+    if (oldest && this.#connections.size >= MAX_CONNECTIONS) {
+      this.#connections.delete(oldest.destroy());
+    }
+    this.#connections.set(socket, 0);
+    socket.on('close', () => this.#connections.delete(socket));
+  }
+
+  #admit(socket: Socket, response: ServerResponse): boolean {
+    const connections = this.#connections;
+    const unanswered = connections.get(socket) ?? MAX_PIPELINED;
+    connections.delete(socket);
+    if (unanswered === MAX_PIPELINED) {
+      socket.destroy();
+      return false;
+    }
+    connections.set(socket, unanswered + 1);
+    response.on('finish', () => {
+      const count = connections.get(socket);
+      if (count !== undefined) connections.set(socket, count - 1);
+    });
+    return true;
   }
 
   #name(): string {
@@ -102,6 +128,17 @@ export class Listener {
       );
     }, RETRY_MS);
   }
+}
+
+function send(response: ServerResponse, { status, type, body, headers }: Reply): void {
+  response.writeHead(status, {
+    'Content-Type': type,
+    'Content-Length': Buffer.byteLength(body),
+    'X-Content-Type-Options': 'nosniff',
+    Server: SERVER_NAME,
+    ...headers,
+  });
+  response.end(body);
 }
 
 async function answer(handler: Handler, url: string): Promise<Reply> {

@@ -1,4 +1,5 @@
 // The paths of kube-proxy's metrics listener.
+import { setTimeout as sleep } from 'node:timers/promises';
 import { Counter, Gauge, Registry } from 'prom-client';
 import type { AgentConfig, ListenAddress } from '../config/agent-config.ts';
 import { formatDuration } from '../config/duration.ts';
@@ -23,12 +24,13 @@ export function metricsRoutes(config: AgentConfig, registry: Registry): Handler 
     registers: [slis],
   });
 
+  const [scrape, scrapeSlis] = [scraperOf(registry), scraperOf(slis)];
   return (path) => {
     switch (path) {
       case '/metrics':
-        return expose(registry);
+        return scrape();
       case '/metrics/slis':
-        return expose(slis);
+        return scrapeSlis();
       case '/healthz':
         lastPing.set(ping, 1);
         pings.inc({ ...ping, status: 'success' });
@@ -43,8 +45,22 @@ export function metricsRoutes(config: AgentConfig, registry: Registry): Handler 
   };
 }
 
-async function expose(registry: Registry): Promise<Reply> {
-  return { status: 200, type: registry.contentType, body: await registry.metrics() };
+/**
+ * Requests that arrive together share one collection, which begins after they do. Each collection
+ * is followed by a pause as long as itself, so no number of scrapers can keep the agent busy.
+ */
+function scraperOf(registry: Registry): () => Promise<Reply> {
+  let next: Promise<Reply> | undefined;
+  let rested: Promise<unknown> = Promise.resolve();
+  const collect = async (): Promise<Reply> => {
+    await rested;
+    next = undefined;
+    const startedAt = performance.now();
+    const text = registry.metrics();
+    rested = Promise.allSettled([text]).then(() => sleep(performance.now() - startedAt));
+    return { status: 200, type: registry.contentType, body: Buffer.from(await text) };
+  };
+  return () => (next ??= collect());
 }
 
 /** The settings in force, under the names of kube-proxy's internal Go struct. */

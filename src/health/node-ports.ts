@@ -6,17 +6,16 @@ import { type Address, type Family, familyOf, joinHostPort, parseAddress } from 
 import { cidrContains } from '../net/cidr.ts';
 import type { ObjectKey } from '../kube/objects.ts';
 import type { Source } from '../kube/source.ts';
-import type { ClusterStore } from '../kube/store.ts';
+import type { SyncView } from '../sync/view.ts';
 import { jsonReply, Listener, type Reply } from './listener.ts';
-import { countLocalEndpoints, familiesOf } from './local-endpoints.ts';
 
 const ADDRESS_CHECK_MS = 2000;
 
 interface Dependencies {
   readonly config: Pick<AgentConfig, 'nodeName' | 'nodeIP' | 'nodePortAddresses'>;
-  readonly store: ClusterStore;
+  readonly view: SyncView;
   readonly source: Pick<Source, 'report'>;
-  readonly isHealthy: () => boolean;
+  readonly isServing: () => Promise<boolean>;
 }
 
 /** The listeners on each Service's `healthCheckNodePort`, which tell a balancer where its pods are. */
@@ -24,23 +23,37 @@ export class HealthCheckNodePorts {
   readonly #deps: Dependencies;
   /** For each Service, by the address and port listened on. */
   readonly #listeners = new Map<ObjectKey, Map<string, Listener>>();
-  readonly #addressCheck = setInterval(
-    () => this.update([...this.#listeners.keys()]),
-    ADDRESS_CHECK_MS,
-  ).unref();
+  readonly #changed = new Set<ObjectKey>();
+  #addressCheck: NodeJS.Timeout | undefined;
 
   constructor(dependencies: Dependencies) {
     this.#deps = dependencies;
   }
 
-  update(keys: Iterable<ObjectKey>): void {
+  listen(): void {
+    const { view } = this.#deps;
+    const updateAll = (): void => this.#update(view.healthCheckedServices());
+    this.#addressCheck = setInterval(updateAll, ADDRESS_CHECK_MS).unref();
+    view.onHealthCheckChange((key) => {
+      // One pass for all the Services of a transaction.
+      if (this.#changed.size === 0) queueMicrotask(() => this.#updateChanged());
+      this.#changed.add(key);
+    });
+    updateAll();
+  }
+
+  #updateChanged(): void {
+    this.#update(this.#changed);
+    this.#changed.clear();
+  }
+
+  #update(keys: Iterable<ObjectKey>): void {
     let addresses: Record<Family, Address[]> | undefined;
     const opened: [ObjectKey, Listener][] = [];
 
     for (const key of keys) {
-      const service = this.#deps.store.services.get(key);
-      const port = service?.healthCheckNodePort;
-      if (!service || !port) {
+      const check = this.#deps.view.healthCheckOf(key);
+      if (!check) {
         for (const listener of this.#listeners.get(key)?.values() ?? []) listener.close();
         this.#listeners.delete(key);
         continue;
@@ -49,8 +62,8 @@ export class HealthCheckNodePorts {
         IPv4: this.#addresses('IPv4'),
         IPv6: this.#addresses('IPv6'),
       });
-      const wanted = familiesOf(service).flatMap((family) =>
-        byFamily[family].map((address) => ({ address, port })),
+      const wanted = check.families.flatMap((family) =>
+        byFamily[family].map((address) => ({ address, port: check.port })),
       );
       for (const listener of this.#adjust(key, wanted)) opened.push([key, listener]);
     }
@@ -71,7 +84,7 @@ export class HealthCheckNodePorts {
     const after = new Map<string, Listener>();
     for (const where of wanted) {
       const name = joinHostPort(where.address, where.port);
-      const answer = (): Reply => this.#reply(key, familyOf(where.address));
+      const answer = (): Promise<Reply> => this.#reply(key, familyOf(where.address));
       after.set(name, before.get(name) ?? new Listener(where, answer, { dualStack: false }));
     }
     for (const [name, listener] of before) if (!after.has(name)) listener.close();
@@ -92,11 +105,11 @@ export class HealthCheckNodePorts {
     });
   }
 
-  #reply(key: ObjectKey, family: Family): Reply {
-    const { store, config, isHealthy } = this.#deps;
+  async #reply(key: ObjectKey, family: Family): Promise<Reply> {
+    const { view, isServing } = this.#deps;
     const [namespace, name] = key.split('/');
-    const localEndpoints = countLocalEndpoints(store, key, family, config.nodeName);
-    const serviceProxyHealthy = isHealthy();
+    const serviceProxyHealthy = await isServing();
+    const localEndpoints = view.localEndpoints(key, family);
     const body = { service: { namespace, name }, localEndpoints, serviceProxyHealthy };
     return {
       ...jsonReply(localEndpoints > 0 && serviceProxyHealthy, body, '\t'),
@@ -107,7 +120,7 @@ export class HealthCheckNodePorts {
   #addresses(family: Family): Address[] {
     const { nodePortAddresses, nodeIP } = this.#deps.config;
     const wildcard = family === 'IPv4' ? '0.0.0.0' : '::';
-    const candidates = [nodeIP, ...(this.#deps.store.node?.primaryIPs ?? [])];
+    const candidates = [nodeIP, ...(this.#deps.view.node?.primaryIPs ?? [])];
     const primaryIP = candidates.find((ip) => ip !== undefined && familyOf(ip) === family);
     const cidrs = nodePortRanges(nodePortAddresses, family, primaryIP);
     if (cidrs.some(({ length }) => length === 0)) return [wildcard];

@@ -10,29 +10,29 @@ export interface Observation {
   readonly lastSyncAt: number | undefined;
   readonly lagMs: number;
   /** How long the data has been stale although the API server answers. */
-  readonly deafMs: number;
+  readonly staleWhileReachableMs: number;
   readonly nodeEligible: boolean;
   readonly source: SourceStatus;
-  readonly datapathFaults: readonly string[];
+  readonly faults: readonly string[];
 }
 
 /** Go's zero time. */
 const NEVER = '0001-01-01T00:00:00Z';
 
-/** kube-proxy's meaning of the word. Stale data does not count: it would fail every node at once. */
+/** No change is overdue, as kube-proxy judges. Stale data does not count: it would fail every node at once. */
 export function isHealthy({ lagMs, timeoutMs }: Observation): boolean {
   return lagMs < timeoutMs;
 }
 
-/** Should a cloud balancer send traffic here? */
-export function healthz(seen: Observation): Reply {
-  const healthy = isHealthy(seen);
+/** Will traffic that a balancer sends here be served? */
+export function healthz(seen: Observation, takesOutsideTraffic: boolean): Reply {
+  const healthy = takesOutsideTraffic && isHealthy(seen);
   return jsonReply(healthy && seen.nodeEligible, kubeProxyBody(seen, healthy, seen.nodeEligible));
 }
 
 /** Would a restart help? */
 export function livez(seen: Observation): Reply {
-  const healthy = isHealthy(seen) && seen.deafMs < seen.timeoutMs;
+  const healthy = isHealthy(seen) && seen.staleWhileReachableMs < seen.timeoutMs;
   return jsonReply(healthy, kubeProxyBody(seen, healthy, undefined));
 }
 
@@ -47,7 +47,7 @@ export function readyz(seen: Observation): Reply {
 
 export function problemsOf(seen: Observation): string[] {
   const { source } = seen;
-  const problems = [...seen.datapathFaults];
+  const problems = [...seen.faults];
   if (source.stale) {
     const state =
       source.ageMs === undefined ? 'has not arrived in full' : `is ${seconds(source.ageMs)} old`;

@@ -18,14 +18,22 @@ export interface Locality {
 export type Scope = 'Cluster' | 'Local';
 export const SCOPES: readonly Scope[] = ['Cluster', 'Local'];
 
+export interface Backend {
+  readonly address: Address;
+  readonly port: number;
+  readonly onNode: boolean;
+  /** Absent means 1. */
+  readonly weight?: number;
+}
+
 export interface Candidate {
   readonly endpoint: Endpoint;
   readonly port: number;
   readonly weight: number;
 }
 
-/** Counts of the ready candidates that are not drained. They alone decide how a set is drawn. */
-export interface Tally {
+/** Counts of the ready candidates that are not drained. They decide a set's `Selection`. */
+export interface ReadyCounts {
   ready: number;
   local: number;
   /** Those with hints of each kind, and those whose hints name this place. */
@@ -35,7 +43,7 @@ export interface Tally {
   forThisZone: number;
 }
 
-/** How one set is drawn from the candidates. */
+/** The rule that picks one set's backends from the candidates. */
 export interface Selection {
   readonly scope: Scope;
   readonly rule: 'ready' | 'hinted for this node' | 'hinted for this zone' | 'terminating';
@@ -56,7 +64,7 @@ export function candidatesOf(
   family: Family,
 ): Candidate[] {
   const byPort = new Map<number, Map<Address, Candidate>>();
-  // In a fixed order, so that among equal twins every node keeps the same one.
+  // In a fixed order, so that among equal duplicates every node keeps the same one.
   for (const slice of slices.toSorted((a, b) => (a.key < b.key ? -1 : 1))) {
     if (slice.family !== family) continue;
     const { weight = 1 } = slice;
@@ -65,9 +73,9 @@ export function candidatesOf(
       const known = byPort.get(offered.port) ?? new Map<Address, Candidate>();
       byPort.set(offered.port, known);
       for (const endpoint of slice.endpoints) {
-        const twin = known.get(endpoint.address);
+        const duplicate = known.get(endpoint.address);
         const candidate = { endpoint, port: offered.port, weight };
-        if (!twin || outranks(candidate, twin)) known.set(endpoint.address, candidate);
+        if (!duplicate || outranks(candidate, duplicate)) known.set(endpoint.address, candidate);
       }
     }
   }
@@ -78,27 +86,27 @@ export function candidatesOf(
   return candidates;
 }
 
-export function tallyOf(candidates: readonly Candidate[], here: Locality): Tally {
-  const tally = { ready: 0, local: 0, byNode: 0, forThisNode: 0, byZone: 0, forThisZone: 0 };
+export function countReady(candidates: readonly Candidate[], here: Locality): ReadyCounts {
+  const counts = { ready: 0, local: 0, byNode: 0, forThisNode: 0, byZone: 0, forThisZone: 0 };
   for (const { endpoint, weight } of candidates) {
     if (!endpoint.ready || weight === 0) continue;
-    tally.ready++;
-    tally.local += Number(isOnNode(endpoint, here));
-    tally.byNode += Number(endpoint.nodeHints.length > 0);
-    tally.forThisNode += Number(names(endpoint.nodeHints, here.nodeName));
-    tally.byZone += Number(endpoint.zoneHints.length > 0);
-    tally.forThisZone += Number(names(endpoint.zoneHints, here.zone));
+    counts.ready++;
+    counts.local += Number(isOnNode(endpoint, here));
+    counts.byNode += Number(endpoint.nodeHints.length > 0);
+    counts.forThisNode += Number(hintsAt(endpoint.nodeHints, here.nodeName));
+    counts.byZone += Number(endpoint.zoneHints.length > 0);
+    counts.forThisZone += Number(hintsAt(endpoint.zoneHints, here.zone));
   }
-  return tally;
+  return counts;
 }
 
-export function select(scope: Scope, tally: Tally, here: Locality): Selection {
-  if (scope === 'Local') return { scope, rule: tally.local > 0 ? 'ready' : 'terminating' };
-  if (tally.ready === 0) return { scope, rule: 'terminating' };
-  if (here.preferSameNode && tally.byNode === tally.ready && tally.forThisNode > 0) {
+export function select(scope: Scope, counts: ReadyCounts, here: Locality): Selection {
+  if (scope === 'Local') return { scope, rule: counts.local > 0 ? 'ready' : 'terminating' };
+  if (counts.ready === 0) return { scope, rule: 'terminating' };
+  if (here.preferSameNode && counts.byNode === counts.ready && counts.forThisNode > 0) {
     return { scope, rule: 'hinted for this node' };
   }
-  const zoned = tally.byZone === tally.ready && tally.forThisZone > 0;
+  const zoned = counts.byZone === counts.ready && counts.forThisZone > 0;
   return { scope, rule: zoned ? 'hinted for this zone' : 'ready' };
 }
 
@@ -119,9 +127,9 @@ export function exclusionOf(
     case 'ready':
       return undefined;
     case 'hinted for this node':
-      return names(endpoint.nodeHints, here.nodeName) ? undefined : 'hinted for another node';
+      return hintsAt(endpoint.nodeHints, here.nodeName) ? undefined : 'hinted for another node';
     case 'hinted for this zone':
-      return names(endpoint.zoneHints, here.zone) ? undefined : 'hinted for another zone';
+      return hintsAt(endpoint.zoneHints, here.zone) ? undefined : 'hinted for another zone';
   }
 }
 
@@ -129,15 +137,15 @@ export function isOnNode(endpoint: Endpoint, here: Locality): boolean {
   return endpoint.nodeName === here.nodeName;
 }
 
-function names(hints: readonly string[], place: string | undefined): boolean {
+function hintsAt(hints: readonly string[], place: string | undefined): boolean {
   return place !== undefined && hints.includes(place);
 }
 
-/** An address can stand in two slices while it moves between them, or passes to a new pod. */
+/** An address can be in two slices while it moves between them, or passes to a new pod. */
 function outranks(a: Candidate, b: Candidate): boolean {
-  return (vigourOf(a.endpoint) - vigourOf(b.endpoint) || a.weight - b.weight) > 0;
+  return (healthRank(a.endpoint) - healthRank(b.endpoint) || a.weight - b.weight) > 0;
 }
 
-function vigourOf({ terminating, ready, serving }: Endpoint): number {
+function healthRank({ terminating, ready, serving }: Endpoint): number {
   return 4 * Number(!terminating) + 2 * Number(ready) + Number(serving);
 }

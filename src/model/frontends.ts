@@ -29,6 +29,9 @@ export const STAND_INS: Readonly<Record<Family, Address>> = {
   IPv6: 'fd48:6f6c:6466::1',
 };
 
+/** For each Service and family. A port is written in one step, which other Services wait for. */
+export const MAX_ADDRESSES = 2048;
+
 /** Such as `10.96.0.10:53/UDP`. Equal destinations have equal text. */
 export function formatDestination({ address, port, protocol }: Destination): string {
   return `${joinHostPort(address, port)}/${protocol}`;
@@ -43,22 +46,40 @@ export function addressesOf(service: Service): Address[] {
   return [...service.clusterIPs, ...service.loadBalancerIPs, ...service.externalIPs];
 }
 
-/** The frontends that a Service asks for, each once. Another Service may have a better claim. */
-export function frontendsOf(service: Service, port: ServicePort, family: Family): Frontend[] {
-  const { protocol, nodePort } = port;
-  const frontends: Frontend[] = [];
-  const taken = new Set([WILDCARD[family], STAND_INS[family]]);
+/** The addresses that a Service asks for, each once, and no more than `MAX_ADDRESSES`. */
+export function frontendAddressesOf(service: Service, family: Family): Map<Address, FrontendKind> {
+  const kinds = new Map<Address, FrontendKind>();
   const add = (kind: FrontendKind, addresses: readonly Address[]): void => {
     for (const address of addresses) {
-      if (familyOf(address) !== family || taken.has(address)) continue;
-      taken.add(address);
-      frontends.push({ address, port: port.port, protocol, kind });
+      if (kinds.size === MAX_ADDRESSES) return;
+      const isReserved = address === WILDCARD[family] || address === STAND_INS[family];
+      if (familyOf(address) === family && !isReserved && !kinds.has(address)) {
+        kinds.set(address, kind);
+      }
     }
   };
   add('ClusterIP', service.clusterIPs);
   // Before the external IPs, so that an address listed as both keeps its source ranges.
   add('LoadBalancer', service.loadBalancerIPs);
   add('ExternalIP', service.externalIPs);
+  return kinds;
+}
+
+export function hasTooManyAddresses(service: Service): boolean {
+  const addresses = addressesOf(service);
+  if (addresses.length <= MAX_ADDRESSES) return false;
+  return familiesOf(service).some(
+    (family) => new Set(addresses.filter((each) => familyOf(each) === family)).size > MAX_ADDRESSES,
+  );
+}
+
+/** The frontends that a Service asks for, each once. Another Service may have a better claim. */
+export function frontendsOf(service: Service, port: ServicePort, family: Family): Frontend[] {
+  const { protocol, nodePort } = port;
+  const frontends: Frontend[] = [];
+  for (const [address, kind] of frontendAddressesOf(service, family)) {
+    frontends.push({ address, port: port.port, protocol, kind });
+  }
   if (nodePort !== 0) {
     frontends.push({ address: WILDCARD[family], port: nodePort, protocol, kind: 'NodePort' });
   }

@@ -46,6 +46,7 @@ export function probePort(
     skipDeadBackends: false,
     schedules: undefined,
     backends: { Cluster: [{ ...listener, onNode: true }], Local: [] },
+    localIsReady: false,
     members: protocol === 'UDP' ? [{ ...listener, inCluster: true, inLocal: false }] : [],
   };
 }

@@ -4,6 +4,7 @@ import { type Cidr, cidrContains, cidrFromWide, formatCidr } from '../net/cidr.t
 import type { Algorithm, EndpointSlice, ObjectKey, Service, ServicePort } from '../kube/objects.ts';
 import type { Claims } from './claims.ts';
 import {
+  type Backend,
   type Candidate,
   candidatesOf,
   exclusionOf,
@@ -12,22 +13,15 @@ import {
   type Scope,
   SCOPES,
   select,
-  type Tally,
-  tallyOf,
+  countReady,
 } from './endpoints.ts';
-import { familiesOf, formatDestination, type Frontend, frontendsOf } from './frontends.ts';
+import { familiesOf, type Frontend, frontendsOf } from './frontends.ts';
 import { needsSchedule, type Schedule, scheduleOf } from './schedule.ts';
+
+export type { Backend };
 
 /** Names one port of a Service in one family. Never 0. */
 export type PortId = bigint;
-
-export interface Backend {
-  readonly address: Address;
-  readonly port: number;
-  readonly onNode: boolean;
-  /** Absent means 1. */
-  readonly weight?: number;
-}
 
 /** An endpoint that UDP flows may stay on, and the sets in which affinity may choose it. */
 export interface Member {
@@ -37,15 +31,17 @@ export interface Member {
   readonly inLocal: boolean;
 }
 
-export interface Sets {
+interface BackendSets {
   /** The Local set is empty unless a policy is Local. */
   readonly backends: Readonly<Record<Scope, readonly Backend[]>>;
+  /** Whether the Local set has ready endpoints, and not terminating ones as a last resort. */
+  readonly localIsReady: boolean;
   /** Empty unless the port is UDP or has affinity. */
   readonly members: readonly Member[];
 }
 
 /** One port of a Service in one family, as this node should serve it. */
-export interface ProxiedPort extends Sets {
+export interface ProxiedPort extends BackendSets {
   readonly id: PortId;
   readonly service: ObjectKey;
   readonly name: string;
@@ -65,10 +61,10 @@ export interface ProxiedPort extends Sets {
 }
 
 /** All that the ports of a Service depend on, besides the Service itself. */
-export interface Surroundings {
+export interface ServiceContext {
   readonly slices: readonly EndpointSlice[];
   readonly here: Locality;
-  readonly claims: Claims;
+  readonly claims: Pick<Claims, 'winnerOf'>;
 }
 
 /** Stored in the kernel: a change here would make an upgrade rewrite every Service. */
@@ -82,9 +78,9 @@ export function portIdOf(
 }
 
 /** Lazy, so that a caller can give up early on a Service that is too large. */
-export function* proxiedPortsOf(service: Service, around: Surroundings): Generator<ProxiedPort> {
+export function* proxiedPortsOf(service: Service, context: ServiceContext): Generator<ProxiedPort> {
   for (const family of familiesOf(service)) {
-    for (const port of service.ports) yield proxiedPort(service, port, family, around);
+    for (const port of service.ports) yield proxiedPort(service, port, family, context);
   }
 }
 
@@ -92,19 +88,15 @@ export function proxiedPort(
   service: Service,
   port: ServicePort,
   family: Family,
-  around: Surroundings,
-  { backends, members }: Sets = drawSets(
-    service,
-    port,
-    candidatesOf(around.slices, port, family),
-    around.here,
-  ),
+  context: ServiceContext,
 ): ProxiedPort {
+  const candidates = candidatesOf(context.slices, port, family);
+  const sets = backendSetsOf(service, port, candidates, context.here);
   const frontends = frontendsOf(service, port, family).filter((frontend) => {
-    const [winner] = around.claims.on(formatDestination(frontend));
+    const winner = context.claims.winnerOf(frontend);
     return winner?.service === service && winner.port === port;
   });
-  const { algorithm, skipDeadBackends } = balancingOf(service, around.here);
+  const { algorithm, skipDeadBackends } = balancingOf(service, context.here);
   return {
     id: portIdOf(service.key, port, family),
     service: service.key,
@@ -115,13 +107,22 @@ export function proxiedPort(
     internalLocal: service.internalPolicy === 'Local',
     externalLocal: service.externalPolicy === 'Local',
     affinitySeconds: service.affinitySeconds,
-    sourceRanges: sourceRangesOf(service, family, around.here),
+    sourceRanges: sourceRangesOf(service, family, context.here),
     algorithm,
     skipDeadBackends,
-    schedules: schedulesFor(service.key, algorithm, backends),
-    backends,
-    members,
+    schedules: schedulesFor(service.key, algorithm, sets.backends),
+    ...sets,
   };
+}
+
+/** About how many table entries each port of a Service has, without computing any. */
+export function entriesPerPort(service: Service, slices: readonly EndpointSlice[]): number {
+  const { clusterIPs, loadBalancerIPs, externalIPs, sourceRanges } = service;
+  const lists = [clusterIPs, loadBalancerIPs, externalIPs, sourceRanges];
+  return (
+    lists.reduce((sum, { length }) => sum + length, 0) +
+    slices.reduce((sum, { endpoints }) => sum + endpoints.length, 0)
+  );
 }
 
 export function usesLocalSet({ internalPolicy, externalPolicy }: Service): boolean {
@@ -143,17 +144,16 @@ export function schedulesOf({ schedules }: ProxiedPort): Schedule[] {
   return schedules ? SCOPES.flatMap((scope) => schedules[scope] ?? []) : [];
 }
 
-/** `tally` may count more candidates than are given, which are then drawn as part of that whole. */
-export function drawSets(
+function backendSetsOf(
   service: Service,
   { protocol }: ServicePort,
   candidates: readonly Candidate[],
   here: Locality,
-  tally: Tally = tallyOf(candidates, here),
-): Sets {
+): BackendSets {
+  const counts = countReady(candidates, here);
   const keepsMembers = protocol === 'UDP' || service.affinitySeconds > 0;
-  const cluster = select('Cluster', tally, here);
-  const local = usesLocalSet(service) ? select('Local', tally, here) : undefined;
+  const cluster = select('Cluster', counts, here);
+  const local = usesLocalSet(service) ? select('Local', counts, here) : undefined;
 
   const backends: Record<Scope, Backend[]> = { Cluster: [], Local: [] };
   const members: Member[] = [];
@@ -170,13 +170,13 @@ export function drawSets(
       members.push({ address, port, inCluster, inLocal });
     }
   }
-  return { backends, members };
+  return { backends, members, localIsReady: local?.rule === 'ready' };
 }
 
 function schedulesFor(
   service: ObjectKey,
   algorithm: Algorithm,
-  backends: Sets['backends'],
+  backends: BackendSets['backends'],
 ): ProxiedPort['schedules'] {
   const [Cluster, Local] = SCOPES.map((scope) =>
     needsSchedule(algorithm, backends[scope])

@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto';
 import type { Algorithm, ObjectKey } from '../kube/objects.ts';
-import type { Backend } from './proxied-port.ts';
+import type { Backend } from './endpoints.ts';
 import { MAGLEV_LENGTH, maglevTable, smoothOrder, sum, turnsFor } from './schedule-tables.ts';
 
 /** In a larger set, only the first so many by address get a place in the table. */

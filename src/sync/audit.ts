@@ -6,9 +6,9 @@ import type { PortId } from '../model/proxied-port.ts';
 import type { ServiceTables } from './writers/tables.ts';
 
 const PAUSE_BETWEEN_PASSES_MS = 1500;
-/** An audit works and rests by turns, so that it takes about 2% of a core while it runs. */
-const BURST_MS = 10;
-const REST_MS = 500;
+/** An audit alternates work and sleep, so that it takes about 2% of a core while it runs. */
+const WORK_MS = 10;
+const SLEEP_MS = 500;
 
 export interface Drift {
   readonly table: Table;
@@ -41,7 +41,7 @@ export async function* audit(tables: ServiceTables, cache: MapCache): AsyncGener
     return [{ table: found.table, kind, ids }];
   };
 
-  const short = new Set<Table>();
+  const miscounted = new Set<Table>();
   for (const table of TABLES) {
     let seen = 0;
     for await (const { entries, strays } of tables.scan(table)) {
@@ -53,14 +53,14 @@ export async function* audit(tables: ServiceTables, cache: MapCache): AsyncGener
       }
       yield drift;
     }
-    if (seen !== cache.used[table]) short.add(table);
+    if (seen !== cache.used[table]) miscounted.add(table);
   }
   // A scan cannot show what is missing, but a count that is off tells where to look.
-  if (short.size === 0) return;
+  if (miscounted.size === 0) return;
   for (const id of cache.ids()) {
     yield cache
       .entriesOf(id)
-      .filter(({ table }) => short.has(table))
+      .filter(({ table }) => miscounted.has(table))
       .flatMap(verify);
   }
 }
@@ -72,15 +72,15 @@ export async function paced(
   signal: AbortSignal,
 ): Promise<void> {
   const found: Drift[] = [];
-  let burstStart = performance.now();
+  let workStart = performance.now();
   for await (const step of steps) {
     for (const drift of step) found.push(drift);
-    if (performance.now() - burstStart < BURST_MS) continue;
-    const rest = found.length > 0 ? 0 : REST_MS;
+    if (performance.now() - workStart < WORK_MS) continue;
+    const pause = found.length > 0 ? 0 : SLEEP_MS;
     take(found.splice(0));
-    await sleep(rest, undefined, { ref: false });
+    await sleep(pause, undefined, { ref: false });
     if (signal.aborted) return;
-    burstStart = performance.now();
+    workStart = performance.now();
   }
   take(found);
   await sleep(PAUSE_BETWEEN_PASSES_MS, undefined, { ref: false });

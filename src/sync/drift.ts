@@ -8,7 +8,7 @@ import type { ServiceTables } from './writers/tables.ts';
 
 const SERVICES_NAMED = 10;
 
-interface DriftWatchOptions {
+interface DriftRepairOptions {
   readonly tables: ServiceTables;
   readonly cache: MapCache;
   readonly reconciler: Reconciler;
@@ -16,13 +16,13 @@ interface DriftWatchOptions {
 }
 
 /** Audits the tables for as long as the agent runs, and has whatever it finds repaired. */
-export class DriftWatch {
+export class DriftRepair {
   /** Entries found changed from outside since the agent started. */
   found = 0;
-  readonly #options: DriftWatchOptions;
+  readonly #options: DriftRepairOptions;
   readonly #repairs: Counter;
 
-  constructor(options: DriftWatchOptions) {
+  constructor(options: DriftRepairOptions) {
     this.#options = options;
     this.#repairs = new Counter({
       name: 'holdfast_table_repairs_total',
@@ -41,6 +41,7 @@ export class DriftWatch {
     const { tables, cache, reconciler } = this.#options;
     if (!reconciler.hasSynced || !reconciler.mayWrite) return;
     try {
+      reconciler.healthChecks.restoreNotes();
       yield* audit(tables, cache);
     } catch (err) {
       log.info({ err }, 'An audit was cut short, as happens when a table grows; starting another');
@@ -54,8 +55,8 @@ export class DriftWatch {
     for (const { table, ids } of drifts) {
       this.#repairs.inc({ table });
       for (const id of ids) {
-        reconciler.revisit(id);
-        const owner = reconciler.ownership.ownerOf(id);
+        reconciler.enqueue(id);
+        const owner = reconciler.builder.ownership.ownerOf(id);
         if (owner !== undefined && services.size < SERVICES_NAMED) services.add(owner);
       }
     }

@@ -19,7 +19,7 @@ import {
 } from './plan/entries.ts';
 
 /** Everything that the tables hold under the id of a port or schedule. There may be a million. */
-export class HeldPort implements Record<Scope, Content<Backend>[]> {
+export class PortEntries implements Record<Scope, Content<Backend>[]> {
   name: Content<PortName>;
   record: Content<PortRecord>;
   Cluster: Content<Backend>[] = [];
@@ -31,18 +31,16 @@ export class HeldPort implements Record<Scope, Content<Backend>[]> {
   ranges: Map<string, RangeEntry> | undefined;
   pages: Map<number, PageEntry> | undefined;
   size = 0;
-  /** Whether it is as a plan left it that was carried out in full. Only then can it be amended. */
-  settled = false;
 }
 
-export type Held = Readonly<HeldPort>;
+export type CachedPort = Readonly<PortEntries>;
 
 /**
  * The agent's copy of the Service tables, however broken they are. It is filled from the kernel at
  * start-up, and then follows each write and each difference that an audit finds.
  */
 export class MapCache {
-  readonly #ports = new Map<PortId, HeldPort>();
+  readonly #ports = new Map<PortId, PortEntries>();
   readonly #frontends = new Map<string, FrontendEntry>();
   /** For each schedule that a record names, the ports of those records. */
   readonly #users = new Map<bigint, Set<PortId>>();
@@ -56,7 +54,11 @@ export class MapCache {
     return this.#ports.keys();
   }
 
-  port(id: PortId): Held | undefined {
+  ports(): MapIterator<CachedPort> {
+    return this.#ports.values();
+  }
+
+  port(id: PortId): CachedPort | undefined {
     return this.#ports.get(id);
   }
 
@@ -64,7 +66,7 @@ export class MapCache {
     return [...(this.#users.get(schedule) ?? [])];
   }
 
-  /** What is held under the key of `entry`, as an entry. */
+  /** What is cached under the key of `entry`, as an entry. */
   current(entry: Entry): Entry {
     if (entry.table === 'services') {
       return this.#frontends.get(formatDestination(entry)) ?? { ...entry, value: undefined };
@@ -72,7 +74,7 @@ export class MapCache {
     return { ...entry, value: this.contentAt(entry) } as Entry;
   }
 
-  /** What is held under the key of `entry`. */
+  /** What is cached under the key of `entry`. */
   contentAt(entry: Entry): Entry['value'] {
     if (entry.table === 'services') return this.#frontends.get(formatDestination(entry))?.value;
     const port = this.#ports.get(entry.id);
@@ -115,19 +117,14 @@ export class MapCache {
         break;
       }
       case 'schedules':
-        port.pages = revised(port.pages, entry.page, entry);
+        port.pages = withEntry(port.pages, entry.page, entry);
         break;
       case 'members':
-        port.members = revised(port.members, joinHostPort(entry.address, entry.port), entry);
+        port.members = withEntry(port.members, joinHostPort(entry.address, entry.port), entry);
         break;
       case 'source_ranges':
-        port.ranges = revised(port.ranges, formatCidr(entry.range), entry);
+        port.ranges = withEntry(port.ranges, formatCidr(entry.range), entry);
     }
-  }
-
-  settle(id: PortId): void {
-    const port = this.#ports.get(id);
-    if (port) port.settled = true;
   }
 
   entriesOf(id: PortId): Entry[] {
@@ -174,12 +171,11 @@ export class MapCache {
   }
 
   /** Counts an entry in or out of its port, which is kept only while it has some. */
-  #resize(entry: Entry, growth: number): HeldPort {
+  #resize(entry: Entry, growth: number): PortEntries {
     const id = portIdIn(entry);
     const known = this.#ports.get(id);
-    const port = known ?? new HeldPort();
+    const port = known ?? new PortEntries();
     port.size += growth;
-    port.settled = false;
     this.#used[entry.table] += growth;
     if (port.size === 0) this.#ports.delete(id);
     else if (!known) this.#ports.set(id, port);
@@ -187,7 +183,7 @@ export class MapCache {
   }
 }
 
-function revised<Key, T extends Entry>(
+function withEntry<Key, T extends Entry>(
   entries: Map<Key, T> = new Map(),
   key: Key,
   entry: T,

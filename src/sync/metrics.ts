@@ -1,11 +1,14 @@
 import { Counter, Gauge, type Registry } from 'prom-client';
-import { type Counts, TABLES } from './plan/entries.ts';
-import { REASONS } from './notices.ts';
+import { FAMILIES, familyOf } from '../net/address.ts';
+import type { MapCache } from './map-cache.ts';
+import { type Counts, isWhole, TABLES } from './plan/entries.ts';
+import { REASONS } from './warnings.ts';
 import type { Reconciler } from './reconciler.ts';
 
 export function registerTableMetrics(
   registry: Registry,
   reconciler: Reconciler,
+  cache: MapCache,
   limit: number,
 ): void {
   const registers = [registry];
@@ -21,7 +24,7 @@ export function registerTableMetrics(
     help: 'Entries in each Service table',
     labelNames: ['table'],
     registers,
-    collect: byTable(() => reconciler.ownership.usedByServices()),
+    collect: byTable(() => reconciler.builder.usedByServices()),
   });
   new Gauge({
     name: 'holdfast_table_limit_entries',
@@ -33,7 +36,7 @@ export function registerTableMetrics(
     help: 'Entries of the Service tables written or deleted',
     labelNames: ['table'],
     registers,
-    collect: byTable(() => reconciler.programmer.writes),
+    collect: byTable(() => reconciler.executor.writes),
   });
   new Gauge({
     name: 'holdfast_services_with_warnings',
@@ -42,7 +45,24 @@ export function registerTableMetrics(
     registers,
     collect() {
       for (const reason of REASONS)
-        this.set({ reason }, reconciler.notices.servicesWith(reason).length);
+        this.set({ reason }, reconciler.warnings.servicesWith(reason).length);
+    },
+  });
+  new Gauge({
+    name: 'kubeproxy_sync_proxy_rules_no_local_endpoints_total',
+    help: 'Service ports with the traffic policy Local whose endpoints are all on other nodes',
+    labelNames: ['ip_family', 'traffic_policy'],
+    registers,
+    collect() {
+      for (const family of FAMILIES) {
+        for (const policy of ['internal', 'external']) this.labels(family, policy).set(0);
+      }
+      for (const { record, frontends } of cache.ports()) {
+        if (!isWhole(record) || record.clusterCount === 0 || record.localCount > 0) continue;
+        const family = frontends[0] && familyOf(frontends[0].address);
+        if (family && record.internalLocal) this.labels(family, 'internal').inc();
+        if (family && record.externalLocal) this.labels(family, 'external').inc();
+      }
     },
   });
 }

@@ -1,35 +1,30 @@
 import { EventEmitter } from 'node:events';
-import { setImmediate as nextTurn } from 'node:timers/promises';
-import { estimateFor } from './plan/capacity.ts';
-import { TABLES } from './plan/entries.ts';
+import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import { messageOf } from '../errors.ts';
-import { log } from '../log.ts';
-import { PROBE_SERVICE } from '../model/probe-ports.ts';
 import type { ObjectKey } from '../kube/objects.ts';
 import type { Source } from '../kube/source.ts';
-import { type Draft, Ownership, type OwnershipOptions, type Subject } from './ownership.ts';
-import {
-  annotationNotices,
-  conflictNotice,
-  doesNotFitNotice,
-  LEFT_OUT_NOTICE,
-  type Notice,
-  Notices,
-} from './notices.ts';
-import { Programmer } from './programmer.ts';
+import { log } from '../log.ts';
+import { PROBE_SERVICE } from '../model/probe-ports.ts';
+import { PlanExecutor } from './executor.ts';
+import { HealthChecks, type Notes } from './health-checks.ts';
+import { LargeServices } from './large-services.ts';
+import { estimateFor } from './plan/capacity.ts';
+import { TABLES } from './plan/entries.ts';
+import type { SyncProgress } from './progress.ts';
+import { ServiceResult } from './service-result.ts';
+import { type BuilderOptions, TransactionBuilder } from './transaction-builder.ts';
+import type { Transaction, WorkItem } from './transaction.ts';
+import { Warnings } from './warnings.ts';
 import type { ServiceTables } from './writers/tables.ts';
 
-/** Time spent modelling before a draft is written and the event loop gets a turn. */
-const SLICE_MS = 4;
 const RETRY_MS = 1000;
+const GROWTH_POLL_MS = 2;
 
-export interface ReconcilerOptions extends OwnershipOptions {
+export interface ReconcilerOptions extends BuilderOptions {
   readonly tables: ServiceTables;
-  /** Whether old data may be programmed: only into a datapath that was found empty. */
-  readonly acceptsSnapshot: boolean;
+  readonly notes: Notes;
   readonly report: Source['report'];
-  /** Called as a sync starts. Its result is called if all of the sync reaches the kernel. */
-  readonly syncStarted: (scope: 'full' | 'partial') => () => void;
+  readonly progress: Pick<SyncProgress, 'started'>;
 }
 
 interface ReconcilerEvents {
@@ -39,15 +34,14 @@ interface ReconcilerEvents {
   synced: [];
 }
 
-/** Keeps the Service tables equal to the store, at a cost that follows what has changed. */
+/** Keeps the Service tables equal to the desired state, recomputing only the Services that change. */
 export class Reconciler extends EventEmitter<ReconcilerEvents> {
-  readonly ownership: Ownership;
-  readonly notices: Notices;
-  readonly programmer: Programmer;
+  readonly builder: TransactionBuilder;
+  readonly executor: PlanExecutor;
+  readonly warnings: Warnings;
+  readonly healthChecks: HealthChecks;
   readonly #options: ReconcilerOptions;
-  /** Services whose claims on frontends are out of date. Nothing is drafted until there are none. */
-  readonly #unclaimed = new Set<ObjectKey>();
-  #dirty = new Set<Subject>();
+  #dirty = new Set<WorkItem>();
   #due: 'nothing' | 'partial' | 'full' = 'full';
   #state: 'idle' | 'syncing' | 'stopped' = 'idle';
   #hasSynced = false;
@@ -58,17 +52,14 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
     // Each client of the API that watches is a listener.
     this.setMaxListeners(0);
     this.#options = options;
-    this.ownership = new Ownership(options);
-    this.notices = new Notices(options.report);
-    this.programmer = new Programmer(options.tables, options.cache);
+    this.builder = new TransactionBuilder(options);
+    this.executor = new PlanExecutor(options.tables, options.cache);
+    this.warnings = new Warnings(options.report);
+    this.healthChecks = new HealthChecks(options.notes);
 
-    const { store } = options;
-    for (const { key } of store.services.values()) this.#unclaimed.add(key);
-    store.on('service', (key, kind) => {
-      if (kind === 'Service') this.#unclaimed.add(key);
-      this.revisit(key);
-    });
-    store.on('completeness', () => this.revisitAll());
+    options.desired.on('service', (key) => this.enqueue(key));
+    options.desired.on('all', () => this.#enqueueAll());
+    options.desired.store.on('node', () => this.#saveEligibility());
     this.#wake();
   }
 
@@ -81,34 +72,24 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
     return this.#state === 'syncing';
   }
 
-  /** Whether the store can be trusted to change the kernel. */
   get mayWrite(): boolean {
-    const { store, acceptsSnapshot } = this.#options;
-    if (this.#state === 'stopped') return false;
-    return (
-      store.completeness === 'complete' || (store.completeness === 'snapshot' && acceptsSnapshot)
-    );
+    return this.#state !== 'stopped' && this.#options.desired.mayBeProgrammed;
   }
 
-  revisit(subject: Subject): void {
-    this.#dirty.add(subject);
+  enqueue(item: WorkItem): void {
+    this.#dirty.add(item);
     if (this.#due === 'nothing') this.#due = 'partial';
     this.#wake();
-  }
-
-  revisitAll(): void {
-    this.#due = 'full';
-    this.#wake();
-  }
-
-  /** For readers of the claims, which otherwise lag while nothing may be written. */
-  catchUpOnClaims(): void {
-    while (!this.#updateClaims());
   }
 
   stop(): void {
     this.#state = 'stopped';
     clearTimeout(this.#retry);
+  }
+
+  #enqueueAll(): void {
+    this.#due = 'full';
+    this.#wake();
   }
 
   #wake(): void {
@@ -119,7 +100,7 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
 
   async #run(): Promise<void> {
     do {
-      // Not a delay: it only lets the events that have already arrived share a plan.
+      // Lets the events that have already arrived share a plan.
       await nextTurn();
       if (this.mayWrite) await this.#sync();
     } while (this.mayWrite && this.#due !== 'nothing');
@@ -127,120 +108,122 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
   }
 
   async #sync(): Promise<void> {
-    const { store, cache, limit, builtIn, syncStarted } = this.#options;
+    const { cache, progress } = this.#options;
     const scope = this.#due === 'full' ? 'full' : 'partial';
-    const finished = syncStarted(scope);
+    const finished = progress.started(scope);
     const usedBefore = { ...cache.used };
     const changed = this.#dirty;
     this.#dirty = new Set();
     this.#due = 'nothing';
 
-    if (scope === 'full') {
-      for (const { service } of builtIn) changed.add(service);
-      for (const { key } of store.services.values()) changed.add(key);
-      await this.programmer.reserve(estimateFor(store, limit)).catch((err: unknown) => {
-        log.warn({ err }, 'Could not grow the tables ahead of need');
-      });
-    }
-    let outcome = await this.#work(changed);
-    if (scope === 'full' && outcome !== 'interrupted') {
-      // Only now is it known which of the ports found in the kernel belong to no Service.
-      const orphans = [...cache.ids()].filter((id) => this.ownership.ownerOf(id) === undefined);
-      const swept = await this.#work(new Set(orphans));
-      if (swept !== 'done') outcome = swept;
-    }
-    if (outcome === 'interrupted') {
-      for (const subject of changed) this.#dirty.add(subject);
-      this.revisitAll();
+    if (!(await (scope === 'full' ? this.#programAll(changed) : this.#programSome(changed)))) {
+      for (const item of changed) this.#dirty.add(item);
+      this.#enqueueAll();
       return;
     }
-
     this.#hasSynced = true;
-    if (outcome === 'done') finished();
-    if (outcome === 'failed' || TABLES.some((table) => cache.used[table] < usedBefore[table])) {
-      this.#retryLater();
-    }
+    const failed = this.warnings.servicesWith('ServiceNotProgrammed');
+    finished(failed);
+    const freedRoom = TABLES.some((table) => cache.used[table] < usedBefore[table]);
+    if (failed.length > 0 || (freedRoom && this.warnings.size > 0)) this.#retryLater();
     this.emit('synced');
   }
 
-  /** Empties `backlog` in slices. Each also takes what has changed since, which should not wait. */
-  async #work(backlog: Set<Subject>): Promise<'done' | 'failed' | 'interrupted'> {
-    let outcome: 'done' | 'failed' = 'done';
-    for (let first = true; backlog.size > 0; first = false) {
-      if (!first) await nextTurn();
-      if (!this.mayWrite) return 'interrupted';
-      if (!this.#updateClaims()) continue;
-
-      const draft = this.ownership.newDraft();
-      for (const queue of [this.#dirty, backlog]) {
-        drain(queue, (subject) => this.ownership.add(draft, subject));
-      }
-      if (!(await this.#program(draft))) outcome = 'failed';
-    }
-    return outcome;
-  }
-
-  #updateClaims(): boolean {
-    drain(this.#unclaimed, (key) => {
-      const rivals = this.ownership.claims.update(key, this.#options.store.services.get(key));
-      for (const rival of rivals) this.revisit(rival);
+  async #programAll(backlog: Set<WorkItem>): Promise<boolean> {
+    const { desired, cache, limit, builtIn } = this.#options;
+    this.#saveEligibility();
+    for (const { service } of builtIn) backlog.add(service);
+    for (const { key } of desired.store.services.values()) backlog.add(key);
+    for (const key of this.healthChecks.services()) backlog.add(key);
+    await this.executor.reserve(estimateFor(desired.store, limit)).catch((err: unknown) => {
+      log.warn({ err }, 'Could not grow the tables ahead of need');
     });
-    return this.#unclaimed.size === 0;
+    if (!(await this.#programSome(backlog))) return false;
+    // Only now is it known which of the ports found in the kernel belong to no Service.
+    const orphans = [...cache.ids()].filter((id) => !this.builder.ownership.ownerOf(id));
+    return this.#programSome(new Set(orphans));
   }
 
-  /** If a draft fails, its subjects are tried one by one, so that none is held up by another. */
-  async #program(draft: Draft, alone = false): Promise<boolean> {
-    try {
-      await this.programmer.apply(draft.changes);
-    } catch (error) {
-      if (!alone && draft.subjects.size > 1) return this.#programEach(draft.subjects);
-      for (const subject of draft.subjects) this.#failed(subject, error);
-      return false;
-    }
-    for (const subject of draft.subjects) {
-      if (typeof subject !== 'string') continue;
-      this.notices.set(subject, this.#noticesFor(subject, draft));
-      if (this.ownership.hasPorts(subject) && subject !== PROBE_SERVICE)
-        this.emit('programmed', subject);
-    }
-    this.ownership.settle(draft);
-    return true;
-  }
+  /**
+   * Empties `backlog`, with one transaction for each turn of the event loop. What changes meanwhile
+   * goes first, so that it does not wait for a long sync. Returns false if writing had to stop.
+   */
+  async #programSome(backlog: Set<WorkItem>): Promise<boolean> {
+    const large = new LargeServices(this.#options.desired, this.builder, this.executor);
+    const again = new Set<ObjectKey>();
+    for (let first = true; backlog.size > 0 || large.isPending; first = false) {
+      const isIdle = backlog.size + this.#dirty.size === 0 && large.isWaiting;
+      if (!first) await (isIdle ? sleep(GROWTH_POLL_MS) : nextTurn());
+      if (!this.mayWrite) break;
 
-  async #programEach(subjects: Iterable<Subject>): Promise<boolean> {
-    let succeeded = true;
-    for (const subject of subjects) {
-      do await nextTurn();
-      while (!this.#updateClaims());
-      if (!this.mayWrite) {
-        this.revisit(subject);
-        continue;
+      const transaction = this.builder.begin();
+      for (const queue of [this.#dirty, backlog]) {
+        for (const item of queue) {
+          queue.delete(item);
+          this.builder.add(transaction, item);
+          if (transaction.isFull) break;
+        }
       }
-      const draft = this.ownership.newDraft();
-      this.ownership.add(draft, subject);
-      if (!(await this.#program(draft, true))) succeeded = false;
+      for (const key of await this.#commitOrSplit(transaction)) {
+        // Once in each sync, or a Service that keeps changing would keep the sync from ending.
+        if (!large.start(key)) again.add(key);
+      }
+      await large.step((next) => this.#commit(next), this.#failed.bind(this));
     }
-    return succeeded;
+    for (const key of [...again, ...large.stop()]) this.enqueue(key);
+    return this.mayWrite;
   }
 
-  #noticesFor(service: ObjectKey, draft: Draft): Notice[] {
-    const { store } = this.#options;
-    const lost = this.ownership.claims.lostBy(service);
-    const full = draft.refused.get(service);
-    return [
-      ...annotationNotices(store.services.get(service), store.slicesOf(service)),
-      ...(draft.crowded.has(service) ? [LEFT_OUT_NOTICE] : []),
-      ...(lost.length > 0 ? [conflictNotice(lost)] : []),
-      ...(full ? [doesNotFitNotice(full, this.#options.limit)] : []),
-    ];
+  /**
+   * If a transaction fails, its items are tried one by one, so that none is held up by another.
+   * Returns the Services that were too large for it.
+   */
+  async #commitOrSplit(transaction: Transaction): Promise<ObjectKey[]> {
+    const items = [...transaction.items];
+    const tooLarge = [...transaction.tooLarge];
+    try {
+      await this.#commit(transaction);
+    } catch (error) {
+      for (const item of items) {
+        if (items.length === 1) {
+          this.#failed(item, error);
+          break;
+        }
+        await nextTurn();
+        const single = this.builder.begin();
+        if (this.mayWrite) this.builder.add(single, item);
+        else this.enqueue(item);
+        tooLarge.push(...(await this.#commitOrSplit(single)));
+      }
+    }
+    return tooLarge;
   }
 
-  #failed(subject: Subject, err: unknown): void {
-    if (typeof subject === 'string') {
-      this.notices.set(subject, [{ reason: 'ServiceNotProgrammed', note: messageOf(err) }]);
+  async #commit(transaction: Transaction): Promise<void> {
+    const { desired, cache, limit } = this.#options;
+    const { ownership } = this.builder;
+    this.builder.finish(transaction);
+    if (transaction.changes.size > 0) await this.executor.apply(transaction.changes);
+    for (const result of transaction.results) {
+      const { key } = result;
+      const slices = desired.store.slicesOf(key);
+      this.warnings.set(key, result.warnings(slices, desired.claims.lostBy(key), limit));
+      this.healthChecks.set(key, result.healthCheck());
+      const hadPorts = ownership.idsOf(key).length > 0;
+      ownership.prune(key, cache);
+      if (hadPorts && key !== PROBE_SERVICE) this.emit('programmed', key);
+    }
+  }
+
+  #failed(item: WorkItem, err: unknown): void {
+    if (typeof item === 'string') {
+      this.warnings.set(item, [{ reason: 'ServiceNotProgrammed', note: messageOf(err) }]);
+      // A result with no ports counts no endpoint, so the Service's health check fails.
+      const result = new ServiceResult(item, this.#options.desired.service(item));
+      this.healthChecks.set(item, result.healthCheck());
     } else {
       log.warn({ err }, 'Could not remove entries that belong to no Service');
-      setTimeout(() => this.revisit(subject), RETRY_MS).unref();
+      setTimeout(() => this.enqueue(item), RETRY_MS).unref();
     }
   }
 
@@ -248,18 +231,13 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
     this.#retry ??= setTimeout(() => {
       this.#retry = undefined;
       for (const reason of ['ServiceNotProgrammed', 'ServiceDoesNotFit'] as const) {
-        for (const service of this.notices.servicesWith(reason)) this.revisit(service);
+        for (const service of this.warnings.servicesWith(reason)) this.enqueue(service);
       }
     }, RETRY_MS).unref();
   }
-}
 
-/** Takes items from the front of a queue for one slice of time. */
-function drain<T>(queue: Set<T>, take: (item: T) => void): void {
-  const deadline = performance.now() + SLICE_MS;
-  for (const item of queue) {
-    queue.delete(item);
-    take(item);
-    if (performance.now() > deadline) return;
+  #saveEligibility(): void {
+    const { node } = this.#options.desired.store;
+    if (node && this.mayWrite) this.healthChecks.nodeEligible = node.eligible;
   }
 }

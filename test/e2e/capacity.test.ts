@@ -60,10 +60,11 @@ test('500 ports on 100 pods make a table grow, with no request lost', async () =
   assert.ok((await capacity()) < 50_000);
   await withoutLoss(clients, web, async () => {
     await lab.apply(...first);
-    await lab.synced();
+    await waitFor('every port', () =>
+      withPins(node, async ({ members }) => (await members.map.count()) > 50_000),
+    );
   });
   assert.ok((await capacity()) > 50_000);
-  assert.ok((await withPins(node, ({ members }) => members.map.count())) > 50_000);
 });
 
 test('a Service that does not fit is named, and the others go on changing', async () => {
@@ -99,8 +100,9 @@ test('a delete makes room, which the refused Service takes', async () => {
   await lab.delete(...first.toReversed());
   await agent.daemon!.waitForOutput(/no longer applies service=default\/second/);
   await lab.apply(...wideService('second', '10.96.9.2', [server.address.IPv4]));
-  await lab.synced();
-  assert.equal((await pod.probe(udp('10.96.9.2', 1499))).backend, 'server');
+  await eventually(async () =>
+    assert.equal((await pod.probe(udp('10.96.9.2', 1499))).backend, 'server'),
+  );
 
   await lab.delete(...second);
   await backAtBaseline();

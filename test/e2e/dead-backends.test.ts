@@ -5,7 +5,7 @@ import type { EventsV1Event } from '@kubernetes/client-node';
 import { ANSWER_TIMEOUT_MS, Outcome, Scope } from '../../src/datapath/maps/layout.gen.ts';
 import { skippedFor } from '../../src/datapath/observe/backends.ts';
 import { countOf } from '../../src/datapath/observe/counters.ts';
-import { ALGORITHMS } from '../../src/kube/objects.ts';
+import { ALGORITHMS } from '../../src/config/agent-config.ts';
 import { FAMILIES } from '../lab/addresses.ts';
 import { metric, withPins } from '../lab/agent.ts';
 import { answersTo, freshSockets, idOf, statesOf } from '../lab/balancing.ts';

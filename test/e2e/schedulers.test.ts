@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { ALGORITHMS } from '../../src/kube/objects.ts';
+import { ALGORITHMS } from '../../src/config/agent-config.ts';
 import { metric, withoutLoss, withPins } from '../lab/agent.ts';
 import { answersTo, assertShares, countsOf, freshSockets, idOf } from '../lab/balancing.ts';
 import { statesOf, unboundSockets, using, weigh, whileFiltering } from '../lab/balancing.ts';

@@ -14,6 +14,7 @@ import {
   Lab,
   scratchDirectory,
   service,
+  tcp,
 } from '../lab/index.ts';
 
 const lab = await Lab.start({ source: 'manifests', nodes: 1 });
@@ -56,6 +57,19 @@ const errorOf = async (method: string, request: object) =>
   (await attempt(grpcurl(request, methodOf(method)))).stderr;
 const names = (page: { services?: { name: string }[] }) =>
   (page.services ?? []).map(({ name }) => name);
+
+function startWatch(settings = {}) {
+  const session = connectHttp2('http://holdfast', {
+    settings,
+    createConnection: () => connect(agent.apiSocket),
+  });
+  const stream = session.request({
+    ':method': 'POST',
+    ':path': `/${methodOf('WatchServices')}`,
+    'content-type': 'application/grpc',
+  });
+  return { session, stream: stream.end(Buffer.alloc(5)).resume() };
+}
 
 test('only its owner may use the socket', () => {
   assert.equal(statSync(agent.apiSocket).mode & 0o777, 0o600);
@@ -151,6 +165,53 @@ test('explain hints at what was meant', async () => {
   assert.match(elsewhere.reason, /NodePort of default\/web, but 192.168.50.99 is not this node's/);
 });
 
+test('explain takes a Service by name, and says which NAT mode applies', async () => {
+  const byAddress = await agent.cli('explain', `${web.clusterIPs.IPv4}:80`, '--proto=udp');
+  const byName = await agent.cli('explain', 'default/web:udp');
+  assert.deepEqual(byName, byAddress);
+  assert.match(byName.stdout, /forward[^]*port udp[^]*\nNAT +(bpf|netfilter): /);
+  assert.equal((await call('Explain', { service: 'web' })).match.portName, 'tcp');
+  assert.match(
+    await errorOf('Explain', { service: 'web', servicePort: 'http' }),
+    /NotFound[^]*default\/web has no port http. It has 80\/TCP, 80\/UDP/,
+  );
+  assert.match(await errorOf('Explain', { service: 'web', from: '::1' }), /no ClusterIP in the/);
+});
+
+test('a Service with 100,000 frontends is served, and described in part', async () => {
+  const ports = Array.from({ length: 1000 }, (_, n) => ({ name: `p${n}`, port: 1000 + n }));
+  const externalIPs = Array.from({ length: 99 }, (_, n) => `203.0.113.${n + 1}`);
+  const wide = service('wide', { clusterIPs: ['10.96.9.3'], externalIPs, ports });
+  const frontends = () => withPins(node, ({ services }) => services.map.count());
+  const before = await frontends();
+  await lab.apply(wide);
+  await waitFor('its frontends', async () => (await frontends()) === before + 100_000);
+  assert.equal((await client.probe(tcp('203.0.113.99', 1999))).verdict, 'refused');
+
+  const show = async (name: string) => (await agent.cli('service', 'show', name)).stdout;
+  assert.match(await show('wide'), /Not shown +900 more ports/);
+  assert.match(await show('wide:p999'), /ExternalIP +203\.0\.113\.99:1999/);
+  assert.match(await errorOf('Explain', { service: 'wide' }), /990 more: choose one/);
+  await lab.delete(wide);
+  await waitFor('them to go', async () => (await frontends()) === before);
+});
+
+test('idle clients make room for a new one; if all are busy, it is told so', async (t) => {
+  const idle = Array.from({ length: 100 }, () => connect(agent.apiSocket).resume());
+  t.after(() => idle.forEach((socket) => socket.destroy()));
+  await waitFor('the oldest to go', () => idle.filter(({ closed }) => !closed).length === 64);
+  assert.equal((await agent.cli('service', 'show', 'web')).status, 0);
+
+  for (let count = 0; count < 64; count++) {
+    const { session, stream } = startWatch();
+    t.after(() => session.destroy());
+    await once(stream, 'response');
+  }
+  const { status, stderr } = await agent.cli('status');
+  assert.equal(status, 7);
+  assert.match(stderr, /too many clients/);
+});
+
 test('bad questions get clear answers and exit statuses', async () => {
   const cases: [string[], number, RegExp][] = [
     [['service', 'show', 'nope\x1b[2J'], 8, /does not proxy a Service named default\/nope\\/],
@@ -213,17 +274,9 @@ test('a trace streams decisions to one client, and ends when that client vanishe
 });
 
 test('a client that stops reading holds up nothing, and is cut off rather than queued for', async () => {
-  const session = connectHttp2('http://holdfast', {
-    settings: { initialWindowSize: 0 },
-    createConnection: () => connect(agent.apiSocket),
-  });
-  const stream = session.request({
-    ':method': 'POST',
-    ':path': `/${methodOf('WatchServices')}`,
-    'content-type': 'application/grpc',
-  });
+  const { session, stream } = startWatch({ initialWindowSize: 0 });
   const ended = once(stream, 'trailers');
-  await once(stream.end(Buffer.alloc(5)).resume(), 'response');
+  await once(stream, 'response');
 
   const crowd = Array.from({ length: 12_000 }, (_, n) =>
     service(`s${n}`, { namespace: 'crowd', clusterIPs: [`10.97.${n >> 8}.${n & 255}`] }),

@@ -2,45 +2,53 @@ import assert from 'node:assert/strict';
 import { randomInt } from 'node:crypto';
 import { once } from 'node:events';
 import { createServer, get } from 'node:http';
+import { connect } from 'node:net';
 import { text } from 'node:stream/consumers';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Registry } from 'prom-client';
+import { Gauge, Registry } from 'prom-client';
 import { mergeOptions, toAgentConfig } from '../../src/config/resolve.ts';
 import { Health } from '../../src/health/health.ts';
-import { log } from '../../src/log.ts';
 import { ClusterStore } from '../../src/kube/store.ts';
+import { SyncProgress } from '../../src/sync/progress.ts';
+import { log } from '../../src/log.ts';
+import { endpoint, service, slice } from './sync/fixtures.ts';
+import { memoryNotes, startAgent } from './sync/memory-agent.ts';
+import { MemoryTables } from './sync/memory-tables.ts';
 
 log.level = 'silent';
 const [HEALTH, METRICS, NODE_PORT] = [21256, 21249, 21999];
-const PORT = { name: '', protocol: 'TCP', port: 80, nodePort: 0 };
 const MINUTE = 60_000;
 
 /** Health on a loopback address of its own, with a clock that the test moves. */
-function setUp(t, overrides = {}) {
-  t.mock.timers.enable({ apis: ['Date'], now: 1e12 });
+async function setUp(t, overrides = {}, earlier = undefined) {
+  if (!earlier) t.mock.timers.enable({ apis: ['Date'], now: 1e12 });
   const address = `127.${randomInt(1, 255)}.${randomInt(255)}.${randomInt(1, 255)}`;
   const config = {
     ...toAgentConfig(mergeOptions({}, undefined).options, { hostname: 'a' }),
     healthzAddress: { address, port: HEALTH },
     metricsAddress: { address, port: METRICS },
     nodePortAddresses: ['primary'],
+    nodeIP: address,
     ...overrides,
   };
-  const store = new ClusterStore();
+  const [registry, notes] = [new Registry(), earlier?.notes ?? memoryNotes()];
+  const tables = earlier?.tables ?? new MemoryTables();
+  const agent = await startAgent(tables, { registry, notes, limit: 20, adopted: !!earlier });
+  t.after(() => agent.reconciler.stop());
+  const uplinks = { hooked: true };
   const status = { kind: 'api', location: 'https://api', ageMs: 0, stale: false, reachable: true };
   const [events, faults] = [[], []];
   const source = { status: () => status, report: ({ reason }) => events.push(reason) };
   const health = new Health({
     config,
-    store,
+    view: agent.view,
     source,
-    registry: new Registry(),
+    registry,
+    takesOutsideTraffic: async () => uplinks.hooked,
     datapathFaults: () => faults,
   });
   t.after(() => health.close());
-  store.node = { name: 'a', eligible: true, primaryIPs: [address] };
-  store.completeness = 'complete';
 
   const fetch = async (port, path = '/') => {
     const [response] = await once(get({ host: address, port, path, agent: false }), 'response');
@@ -50,28 +58,51 @@ function setUp(t, overrides = {}) {
     Promise.all(
       ['/healthz', '/livez', '/readyz'].map(async (path) => (await fetch(HEALTH, path)).status),
     );
-  const sync = () => health.syncStarted('partial')();
+  const sync = () => {
+    agent.store.completeness = 'complete';
+    agent.reconciler.enqueue('default/none');
+    return agent.settled();
+  };
   const metric = async (series) => {
     const lines = (await fetch(METRICS, '/metrics')).body.split('\n');
     return Number(lines.find((line) => line.startsWith(`kubeproxy_${series} `))?.split(' ')[1]);
   };
-  return { address, health, store, status, events, faults, fetch, codes, sync, metric };
+  return {
+    ...agent,
+    notes,
+    registry,
+    uplinks,
+    address,
+    health,
+    status,
+    events,
+    faults,
+    fetch,
+    codes,
+    sync,
+    metric,
+  };
 }
 
-const service = (fields = {}) => ({
-  key: 'ns/web',
-  clusterIPs: ['10.96.0.5'],
-  ports: [PORT],
-  ...fields,
-});
-const slice = (endpoints, fields = {}) => ({
-  key: 'ns/web-1',
-  serviceKey: 'ns/web',
-  family: 'IPv4',
-  ports: [PORT],
-  endpoints,
-  ...fields,
-});
+const local = endpoint('10.0.0.1', { nodeName: 'here' });
+const remote = endpoint('10.0.1.1');
+const balanced = (name, port = NODE_PORT, rest = {}) =>
+  service(name, {
+    clusterIPs: [`10.96.0.${port % 100}`],
+    healthCheckNodePort: port,
+    externalPolicy: 'Local',
+    ...rest,
+  });
+
+/** Makes the next sync hang in the middle, until the result is called. */
+function stall(tables) {
+  const grow = tables.grow.bind(tables);
+  tables.sizes.services = 0;
+  let resume;
+  const resumed = new Promise((resolve) => (resume = resolve));
+  tables.grow = (need) => resumed.then(() => grow(need));
+  return resume;
+}
 
 async function until(condition) {
   for (let tries = 0; !(await condition().catch(() => false)); tries++) {
@@ -81,10 +112,10 @@ async function until(condition) {
 }
 
 test('is healthy from the start, and ready once synced and verified', async (t) => {
-  const { health, codes, sync, faults, fetch } = setUp(t);
+  const { health, codes, sync, faults, fetch } = await setUp(t);
   await health.listen();
   assert.deepEqual(await codes(), [200, 200, 503]);
-  sync();
+  await sync();
   assert.deepEqual(await codes(), [200, 200, 200]);
   faults.push('eth0 has no program');
   assert.deepEqual(await codes(), [200, 200, 503]);
@@ -92,9 +123,9 @@ test('is healthy from the start, and ready once synced and verified', async (t) 
 });
 
 test('an API outage fails only /readyz, which gives the age and the cause', async (t) => {
-  const { health, codes, sync, status, fetch } = setUp(t);
+  const { health, codes, sync, status, fetch } = await setUp(t);
   await health.listen();
-  sync();
+  await sync();
   Object.assign(status, { stale: true, reachable: false, ageMs: 90_000, lastError: 'refused' });
   await codes();
   t.mock.timers.tick(10 * MINUTE);
@@ -112,37 +143,40 @@ test('an API outage fails only /readyz, which gives the age and the cause', asyn
 });
 
 test('a change that stays unapplied for two sync periods fails all three', async (t) => {
-  const { health, store, codes, sync, metric } = setUp(t);
+  const { health, store, tables, codes, sync, metric } = await setUp(t);
   await health.listen();
-  sync();
-  store.services.put(service());
+  await sync();
+  const resume = stall(tables);
+  store.services.put(service('web'));
   t.mock.timers.tick(MINUTE - 1);
-  health.syncStarted('partial');
   assert.deepEqual(await codes(), [200, 200, 200]);
   t.mock.timers.tick(1);
   assert.deepEqual(await codes(), [503, 503, 503]);
   assert.equal(await metric('sync_proxy_rules_service_changes_pending'), 1);
-  sync();
+  resume();
+  await sync();
   assert.deepEqual(await codes(), [200, 200, 200]);
   assert.equal(await metric('sync_proxy_rules_service_changes_pending'), 0);
   assert.equal(await metric('proxy_healthz_total{code="503"}'), 1);
 });
 
-test('a change that arrives during a sync is not counted as applied by it', async (t) => {
-  const { health, store, codes } = setUp(t);
-  await health.listen();
-  const finished = health.syncStarted('full');
-  store.services.put(service());
-  finished();
-  t.mock.timers.tick(MINUTE);
-  assert.deepEqual(await codes(), [503, 503, 503]);
+test('a change that arrives during a sync is not counted as applied by it', () => {
+  const store = new ClusterStore();
+  let now = 0;
+  const progress = new SyncProgress(store, new Registry(), () => now);
+  store.completeness = 'complete';
+  const finished = progress.started('full');
+  store.services.put(service('web'));
+  finished([]);
+  now = MINUTE;
+  assert.equal(progress.lagMs, MINUTE);
 });
 
 test('waiting for the first lists is not being stuck', async (t) => {
-  const { health, store, codes } = setUp(t);
+  const { health, store, tables, codes } = await setUp(t);
   await health.listen();
-  store.completeness = 'partial';
-  store.services.put(service());
+  stall(tables);
+  store.services.put(service('web'));
   t.mock.timers.tick(10 * MINUTE);
   assert.deepEqual(await codes(), [200, 200, 503]);
   store.completeness = 'complete';
@@ -150,50 +184,127 @@ test('waiting for the first lists is not being stuck', async (t) => {
 });
 
 test('programming latency is timed once a change, from the trigger time', async (t) => {
-  const { health, store, sync, metric } = setUp(t);
+  const { health, store, sync, metric } = await setUp(t);
   await health.listen();
-  store.slices.put(slice([], { key: 'ns/web-old', triggeredAt: Date.now() - 1 }));
-  store.slices.put(slice([], { triggeredAt: Date.now() }));
+  store.slices.put(slice('web', [], { key: 'default/web-old', triggeredAt: Date.now() - 1 }));
+  store.slices.put(slice('web', [], { triggeredAt: Date.now() }));
   t.mock.timers.tick(3000);
-  sync();
-  store.slices.put(slice([], { key: 'ns/web-untimed' }));
-  sync();
+  await sync();
+  store.slices.put(slice('web', [], { key: 'default/web-untimed' }));
+  await sync();
   assert.equal(await metric('network_programming_duration_seconds_count{ip_family="IPv4"}'), 1);
   assert.equal(await metric('network_programming_duration_seconds_sum{ip_family="IPv4"}'), 3);
 });
 
 test('a health-check node port follows its Service and the local endpoints', async (t) => {
-  const { health, store, sync, fetch, metric } = setUp(t);
+  const { health, store, sync, fetch, metric } = await setUp(t);
   await health.listen();
   const dropping = () =>
     metric('sync_proxy_rules_no_local_endpoints_total{ip_family="IPv4",traffic_policy="external"}');
-  const remote = { address: '10.0.1.1', ready: true, nodeName: 'b' };
-  const local = { address: '10.0.0.1', ready: true, nodeName: 'a' };
-  store.services.put(service({ healthCheckNodePort: NODE_PORT, externalPolicy: 'Local' }));
-  store.slices.put(slice([remote]));
-  sync();
+  store.services.put(balanced('web'));
+  store.slices.put(slice('web', [remote]));
+  await sync();
   await until(async () => (await fetch(NODE_PORT)).status === 503);
   assert.equal(await dropping(), 1);
 
-  store.slices.put(slice([remote, local, local]));
+  store.slices.put(slice('web', [remote, local, local]));
+  await sync();
   const { status, headers } = await fetch(NODE_PORT);
   assert.deepEqual([status, headers['x-load-balancing-endpoint-weight']], [200, '1']);
 
-  store.slices.put(slice([remote, { ...local, ready: false, serving: true, terminating: true }]));
+  store.slices.put(slice('web', [remote, { ...local, ready: false, terminating: true }]));
+  await sync();
   assert.equal((await fetch(NODE_PORT)).status, 503);
   assert.equal(await dropping(), 0);
 
-  store.services.put(service({ key: 'ns/heir', healthCheckNodePort: NODE_PORT }));
-  store.services.delete('ns/web');
-  sync();
-  await until(async () => (await fetch(NODE_PORT)).body.includes('heir'));
-  store.services.delete('ns/heir');
-  sync();
+  store.services.put(balanced('next'));
+  store.services.delete('default/web');
+  await sync();
+  await until(async () => (await fetch(NODE_PORT)).body.includes('next'));
+  store.services.delete('default/next');
+  await sync();
   await assert.rejects(fetch(NODE_PORT), { code: 'ECONNREFUSED' });
 });
 
+test('an unhooked uplink fails what balancers ask, and not /livez', async (t) => {
+  const { health, serve, uplinks, codes, fetch } = await setUp(t);
+  await health.listen();
+  await serve({ services: [balanced('web')], slices: [slice('web', [local])] });
+  await until(async () => (await fetch(NODE_PORT)).status === 200);
+  uplinks.hooked = false;
+  assert.deepEqual((await codes()).slice(0, 2), [503, 200]);
+  assert.equal((await fetch(NODE_PORT)).status, 503);
+});
+
+test('a Service that is refused or does not fit fails only its own port', async (t) => {
+  const { health, tables, serve, codes, fetch } = await setUp(t);
+  await health.listen();
+  const names = ['good', 'refused', 'large'];
+  const externalIPs = Array.from({ length: 30 }, (_, i) => `203.0.113.${i}`);
+  tables.refuses = ({ table, address }) => table === 'services' && address === '10.96.0.98';
+  const answers = () => Promise.all(names.map(async (_, i) => (await fetch(NODE_PORT - i)).status));
+  const cluster = (large) => ({
+    services: names.map((name, i) => balanced(name, NODE_PORT - i, i === 2 ? large : {})),
+    slices: names.map((name) => slice(name, [local])),
+  });
+  await serve(cluster({ externalIPs }));
+  t.mock.timers.tick(10 * MINUTE);
+  await until(async () => String(await answers()) === '200,503,503');
+  assert.deepEqual(await codes(), [200, 200, 503]);
+
+  tables.refuses = () => false;
+  await serve(cluster({}));
+  await until(async () => String(await answers()) === '200,200,200');
+  await serve(cluster({ externalIPs }));
+  assert.deepEqual(await answers(), [200, 200, 503], 'its new addresses are not served');
+});
+
+test('after a restart with no API server, the answers come from the pins', async (t) => {
+  const first = await setUp(t);
+  await first.serve({ services: [balanced('web')], slices: [slice('web', [local])] });
+  const restart = async () => {
+    const next = await setUp(t, {}, first);
+    next.store.node = undefined;
+    await next.health.listen();
+    await until(() => next.fetch(NODE_PORT));
+    return { ...next, answers: [(await next.codes())[0], (await next.fetch(NODE_PORT)).status] };
+  };
+  assert.deepEqual((await restart()).answers, [200, 200]);
+
+  first.store.node = { ...first.store.node, eligible: false };
+  const [port] = first.tables.all('ports');
+  first.tables.set({ ...port, value: { ...port.value, localCount: 0 } });
+  const last = await restart();
+  assert.deepEqual(last.answers, [503, 503]);
+
+  await last.sync();
+  await assert.rejects(last.fetch(NODE_PORT), { code: 'ECONNREFUSED' }, 'its Service has gone');
+  assert.deepEqual(first.notes.names(), ['node-ineligible']);
+});
+
+test('piled-up scrapes share collections, and idle clients lock nobody out', async (t) => {
+  const { health, address, registry, fetch } = await setUp(t);
+  await health.listen();
+  let collections = 0;
+  const collect = () => sleep(50, collections++);
+  new Gauge({ name: 'slow', help: 'Takes a while', registers: [registry], collect });
+  const replies = await Promise.all(Array.from({ length: 100 }, () => fetch(METRICS, '/metrics')));
+  assert.ok(replies.every(({ status, body }) => status === 200 && body.includes('slow 0')));
+  assert.ok(collections < 20, `${collections} collections`);
+
+  const dial = () => connect(METRICS, address).on('error', () => undefined);
+  const flood = dial().resume();
+  flood.write('GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n'.repeat(1500));
+  await until(async () => flood.closed);
+
+  const idle = Array.from({ length: 300 }, dial);
+  t.after(() => idle.forEach((socket) => socket.destroy()));
+  await until(async () => idle.filter(({ closed }) => !closed).length <= 256);
+  assert.equal((await fetch(METRICS, '/healthz')).status, 200);
+});
+
 test('a port that is taken is reported once and waited for', async (t) => {
-  const { address, health, events, fetch } = setUp(t);
+  const { address, health, events, fetch } = await setUp(t);
   const holder = createServer().listen(HEALTH, address);
   await once(holder, 'listening');
   await health.listen();
@@ -204,7 +315,7 @@ test('a port that is taken is reported once and waited for', async (t) => {
 });
 
 test('under --bind-address-hard-fail it is fatal', async (t) => {
-  const { address, health } = setUp(t, { bindAddressHardFail: true });
+  const { address, health } = await setUp(t, { bindAddressHardFail: true });
   const holder = createServer().listen(METRICS, address);
   t.after(() => holder.close());
   await once(holder, 'listening');

@@ -20,8 +20,10 @@ export async function listenForProbes(
     const listen = (port: number): Promise<number> =>
       (protocol === 'TCP' ? listenTcp : listenUdp)(LOOPBACK[family], port, signal);
     // Taking the previous agent's port again leaves nothing to write on a restart.
-    const held = cache.port(probeIdOf(protocol, family))?.Cluster[0];
-    const port = await listen(isWhole(held) ? held.port : ANY_PORT).catch(() => listen(ANY_PORT));
+    const cached = cache.port(probeIdOf(protocol, family))?.Cluster[0];
+    const port = await listen(isWhole(cached) ? cached.port : ANY_PORT).catch(() =>
+      listen(ANY_PORT),
+    );
     return probePort(protocol, family, port);
   };
   // A node may have a family turned off. If it is one that the probe needs, the probe will say so.

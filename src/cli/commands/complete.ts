@@ -1,25 +1,28 @@
 import type { Flags } from '../../config/flags.ts';
-import { defineCommand, GLOBAL_FLAGS } from '../command.ts';
-import { COMMANDS } from '../commands.ts';
+import { type CommandEntry, defineCommand, GLOBAL_FLAGS } from '../command.ts';
 import { print } from '../output.ts';
 import { commandsUnder, route } from '../route.ts';
 
 export default defineCommand({
   flags: {},
   args: [{ name: 'WORD', repeated: true }],
-  async run({ args }) {
+  async run({ args, commands }) {
     // bash makes a word of the `=` in `--flag=value`, and zsh does not.
     const typed = args.flatMap((word) => (word.startsWith('--') ? word.split('=') : [word]));
     const partial = typed.pop()?.replace(/^=$/, '') ?? '';
     const before = typed.filter((word) => word !== '=');
-    for (const word of new Set(await candidates(before, partial))) {
+    for (const word of new Set(await candidates(commands, before, partial))) {
       if (word.startsWith(partial)) await print(word);
     }
   },
 });
 
-async function candidates(before: readonly string[], partial: string): Promise<readonly string[]> {
-  const { words, entry, rest } = route(COMMANDS, before);
+async function candidates(
+  commands: readonly CommandEntry[],
+  before: readonly string[],
+  partial: string,
+): Promise<readonly string[]> {
+  const { words, entry, rest } = route(commands, before);
   const command = (await entry?.load())?.default;
   const flags: Flags = { ...command?.flags, ...GLOBAL_FLAGS };
   const awaitedBy = (word = ''): readonly string[] | undefined => {
@@ -33,7 +36,7 @@ async function candidates(before: readonly string[], partial: string): Promise<r
     return Object.entries(flags).flatMap(([name, { hidden }]) => (hidden ? [] : [`--${name}`]));
   }
   if (!command) {
-    return commandsUnder(COMMANDS, words).flatMap(
+    return commandsUnder(commands, words).flatMap(
       ({ name }) => name.split(' ')[words.length] ?? [],
     );
   }

@@ -27,6 +27,11 @@ const CLIENTS: Readonly<Record<string, string>> = {
   outside: 'not known to be a pod',
 };
 
+const NAT_MODES: Readonly<Record<string, string>> = {
+  bpf: "bpf: Holdfast translates, and netfilter sees only the endpoint's address",
+  netfilter: "netfilter: Holdfast picks the endpoint, and the kernel's conntrack translates",
+};
+
 const BYPASS =
   'endpoints on other nodes answer the client directly, which fails unless the route leads through this node';
 
@@ -35,39 +40,42 @@ export default defineCommand({
     from: { type: ipAddress, help: "The client's address; this node's by default" },
     proto: {
       type: { ...text('tcp|udp|sctp'), choices: ['tcp', 'udp', 'sctp'] },
-      default: 'tcp',
-      help: 'The protocol',
+      help: "The protocol; tcp by default, or that of the Service's port",
     },
     ...JSON_FLAG,
   },
-  args: [{ name: 'ADDR:PORT' }],
+  args: [{ name: 'ADDR:PORT|NAMESPACE/NAME[:PORT]' }],
   details: `Run it on the node that the connection enters by: for a pod, the pod's own node. Exits with 1 unless
-the connection would be forwarded and the kernel's maps agree.
+the connection would be forwarded and the kernel's maps agree. A Service stands for its ClusterIP. Its
+port is a name or a number, and may be left out if it has only one.
 
 Examples:
+  holdfast explain kube-system/kube-dns:dns
   holdfast explain 10.96.0.10:53 --proto udp --from 10.244.1.7
   holdfast explain '[2001:db8::10]:443' --from 2001:db8:7::1`,
 
   async run({ flags, args: [target = ''] }) {
-    const [, v6, v4, port] = /^(?:\[(.+)\]|([^:]+)):(\d{1,5})$/.exec(target) ?? [];
-    if (port === undefined) {
-      throw new HoldfastError(
-        'usage',
-        `${JSON.stringify(target)} is not ADDR:PORT, such as 10.96.0.1:443 or [fd00::1]:443`,
-      );
-    }
-    const request = {
-      address: v6 ?? v4,
-      port: Number(port),
-      protocol: flags.proto,
-      from: flags.from,
-    };
+    const request = { ...parseTarget(target), protocol: flags.proto, from: flags.from };
     const answer = await withAgent(flags['api-socket'], (agent) => agent.explain(request));
     if (answer.verdict !== 'forward' || answer.differences.length > 0) process.exitCode = 1;
     if (flags.json) await printJson(jsonOf(ExplainResponseSchema, answer));
     else await printSections([summaryOf(answer), endpointsOf(answer.match)]);
   },
 });
+
+function parseTarget(
+  target: string,
+): { address?: string; port: number } | { service: string; servicePort?: string } {
+  const [, service, servicePort] = /^([^/:]+\/[^/:]+)(?::([^/:]+))?$/.exec(target) ?? [];
+  if (service !== undefined) return { service, servicePort };
+  const [, v6, v4, port] = /^(?:\[(.+)\]|([^:]+)):(\d{1,5})$/.exec(target) ?? [];
+  if (port !== undefined) return { address: v6 ?? v4, port: Number(port) };
+  throw new HoldfastError(
+    'usage',
+    `${JSON.stringify(target)} is not ADDR:PORT or NAMESPACE/NAME[:PORT], such as 10.96.0.1:443, ` +
+      '[fd00::1]:443 or default/kubernetes',
+  );
+}
 
 function summaryOf({
   verdict,
@@ -76,6 +84,7 @@ function summaryOf({
   origin,
   match,
   differences,
+  natMode,
 }: ExplainResponse): Section {
   return {
     rows: [
@@ -85,6 +94,7 @@ function summaryOf({
       ],
       ['Client', `${from}, ${CLIENTS[origin] ?? origin}`],
       ...(match ? matchRows(match) : []),
+      ...(match && natMode ? [['NAT', NAT_MODES[natMode] ?? natMode]] : []),
       ...(differences.length > 0
         ? labelled('Maps differ', differences, 'red')
         : [['Maps', 'agree']]),

@@ -12,7 +12,8 @@ interface Row {
 
 const COLUMNS: Columns<Row> = {
   SERVICE: ({ service }) => service.name,
-  PORT: ({ port }) => port.name,
+  PORT: ({ service: { ports, portsOmitted }, port }) =>
+    portsOmitted > 0 && port === ports.at(-1) ? `${port.name} and ${portsOmitted} more` : port.name,
   PROTO: ({ port }) => port.protocol,
   ENDPOINTS({ port: { endpoints } }) {
     const included = endpoints.filter(({ cluster }) => cluster?.included).length;

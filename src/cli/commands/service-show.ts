@@ -7,6 +7,7 @@ import {
   balancingRow,
   formatFrontend,
   jsonOf,
+  labelled,
   printSections,
   type Section,
   standingCell,
@@ -16,16 +17,19 @@ import {
 
 export default defineCommand({
   flags: JSON_FLAG,
-  args: [{ name: 'NAMESPACE/NAME' }],
+  args: [{ name: 'NAMESPACE/NAME[:PORT]' }],
   details: `Shows whether each endpoint is in the set that the policy Cluster uses, and why. If a traffic
 policy is Local, it shows that set too.
 
 Examples:
   holdfast service show kube-system/kube-dns
-  holdfast service show kubernetes`,
+  holdfast service show kubernetes:https`,
 
-  async run({ flags, args: [name] }) {
-    const { service } = await withAgent(flags['api-socket'], (agent) => agent.getService({ name }));
+  async run({ flags, args: [target = ''] }) {
+    const [, name, port] = /^([^:]*)(?::(.*))?$/s.exec(target) ?? [];
+    const { service } = await withAgent(flags['api-socket'], (agent) =>
+      agent.getService({ name, port }),
+    );
     if (!service) return;
     if (flags.json) await printJson(jsonOf(ServiceSchema, service));
     else await printSections([summaryOf(service), ...service.ports.flatMap(sectionsOf)]);
@@ -33,13 +37,15 @@ Examples:
 });
 
 function summaryOf(service: Service): Section {
-  const { internalTrafficPolicy, externalTrafficPolicy, affinitySeconds } = service;
+  const { internalTrafficPolicy, externalTrafficPolicy, affinitySeconds, portsOmitted } = service;
+  const omitted = `${portsOmitted} more ports; ask for one as ${service.name}:PORT`;
   return {
     rows: [
       ['Service', { text: service.name, style: 'bold' }],
       ['Policies', `internal ${internalTrafficPolicy}, external ${externalTrafficPolicy}`],
       ['Affinity', affinitySeconds > 0 ? `ClientIP, ${affinitySeconds} s` : 'none'],
       balancingRow(service),
+      ...labelled('Not shown', portsOmitted > 0 ? [omitted] : [], 'yellow'),
       ...warningRows(service.warnings),
     ],
   };

@@ -1,6 +1,5 @@
 import { type Scope, SCOPES } from '../../model/endpoints.ts';
 import { type PortId, type ProxiedPort, schedulesOf } from '../../model/proxied-port.ts';
-import { isAmendment } from '../../model/roster.ts';
 import { type Schedule, scheduleOf } from '../../model/schedule.ts';
 import { formatDestination } from '../../model/frontends.ts';
 import type { ClusterStore } from '../../kube/store.ts';
@@ -12,81 +11,85 @@ import {
   type Table,
   TABLES,
 } from './entries.ts';
-import type { Held, MapCache } from '../map-cache.ts';
+import type { CachedPort, MapCache } from '../map-cache.ts';
 import type { Batch } from './plan.ts';
 import { pageCountOf } from './schedules.ts';
-import { sizeOf } from './sets.ts';
 
-/** Shares out the room that is left in the tables among the Services of one plan. */
-export class Budget {
+/** Counts what the tables would hold if one Service's cached ports were replaced by new ones. */
+export class Admission {
+  readonly used: Counts;
+  /** The entries of the new ports. */
+  readonly added = noEntries();
+  /** The first table found to pass the limit. A change that adds nothing to a table always fits. */
+  overflow: Table | undefined;
   readonly #cache: MapCache;
+  readonly #before: Counts;
   readonly #limit: number;
-  #used: Counts;
+  readonly #released = new Set<PortId>();
+  readonly #schedules = new Set<bigint>();
 
-  /** `limit` bounds each table's entries at rest. While a plan runs, old and new stand together. */
-  constructor(cache: MapCache, used: Counts, limit: number) {
+  /** `limit` bounds each table at rest. While a plan runs, old and new entries exist together. */
+  constructor(cache: MapCache, used: Counts, limit: number, old: Iterable<PortId>) {
     this.#cache = cache;
+    this.#before = used;
     this.#limit = limit;
-    this.#used = used;
+    this.used = { ...used };
+    for (const id of old) this.#release(id);
   }
 
-  /**
-   * Takes all of a Service's new ports in exchange for its old ones, or else names the table that
-   * would overflow. A change that adds nothing to a table always fits there.
-   */
-  admit(old: readonly PortId[], wanted: Iterable<ProxiedPort>): ProxiedPort[] | Table {
-    const used = { ...this.#used };
-    const released = new Set<PortId>();
-    const release = (id: PortId): void => {
-      const held = this.#cache.port(id);
-      if (!held || released.has(id)) return;
-      released.add(id);
-      subtract(used, held);
-      schedulesNamedBy(held.record).forEach(release);
-    };
-    old.forEach(release);
-
-    const ports: ProxiedPort[] = [];
-    const counted = new Set<bigint>();
-    for (const port of wanted) {
-      release(port.id);
-      const held = this.#cache.port(port.id);
-      used.names++;
-      used.ports++;
-      used.services += port.frontends.length;
-      for (const scope of SCOPES) {
-        if (!port.schedules?.[scope]) used.backends += sizeOf(port, scope, held);
-      }
-      for (const schedule of schedulesOf(port)) {
-        if (counted.has(schedule.id)) continue;
-        counted.add(schedule.id);
-        release(schedule.id);
-        used.backends += schedule.slots.length;
-        used.schedules += pageCountOf(schedule);
-      }
-      used.members += port.members.length;
-      if (isAmendment(port))
-        used.members += (held?.members?.size ?? 0) - port.replaces.members.length;
-      used.source_ranges += port.sourceRanges?.length ?? 0;
-      const full = TABLES.find((table) => used[table] > Math.max(this.#limit, this.#used[table]));
-      if (full) return full;
-      ports.push(port);
+  /** Returns whether the Service still fits. */
+  add(port: ProxiedPort): boolean {
+    const needed = noEntries();
+    this.#release(port.id);
+    needed.names++;
+    needed.ports++;
+    needed.services += port.frontends.length;
+    for (const scope of SCOPES) {
+      if (!port.schedules?.[scope]) needed.backends += port.backends[scope].length;
     }
-    this.#used = used;
-    return ports;
+    for (const schedule of schedulesOf(port)) {
+      if (this.#schedules.has(schedule.id)) continue;
+      this.#schedules.add(schedule.id);
+      this.#release(schedule.id);
+      needed.backends += schedule.slots.length;
+      needed.schedules += pageCountOf(schedule);
+    }
+    needed.members += port.members.length;
+    needed.source_ranges += port.sourceRanges?.length ?? 0;
+    return this.addCounts(needed);
+  }
+
+  addCounts(needed: Counts): boolean {
+    const { used, added } = this;
+    for (const table of TABLES) {
+      used[table] += needed[table];
+      added[table] += needed[table];
+    }
+    this.overflow ??= TABLES.find(
+      (table) => used[table] > Math.max(this.#limit, this.#before[table]),
+    );
+    return this.overflow === undefined;
+  }
+
+  #release(id: PortId): void {
+    const cached = this.#cache.port(id);
+    if (!cached || this.#released.has(id)) return;
+    this.#released.add(id);
+    subtract(this.used, cached);
+    for (const schedule of schedulesNamedBy(cached.record)) this.#release(schedule);
   }
 }
 
-function subtract(used: Counts, held: Held): void {
+function subtract(used: Counts, cached: CachedPort): void {
   const others = {
-    names: Number(held.name !== undefined),
-    ports: Number(held.record !== undefined),
-    services: held.frontends.length,
-    members: held.members?.size ?? 0,
-    source_ranges: held.ranges?.size ?? 0,
-    schedules: held.pages?.size ?? 0,
+    names: Number(cached.name !== undefined),
+    ports: Number(cached.record !== undefined),
+    services: cached.frontends.length,
+    members: cached.members?.size ?? 0,
+    source_ranges: cached.ranges?.size ?? 0,
+    schedules: cached.pages?.size ?? 0,
   };
-  let slots = held.size;
+  let slots = cached.size;
   for (const [table, count] of Object.entries(others) as [Table, number][]) {
     used[table] -= count;
     slots -= count;
@@ -98,23 +101,23 @@ function subtract(used: Counts, held: Held): void {
  * Cuts a port down to the room that it already has, so that a Service that may not grow still
  * leaves its dead endpoints behind. Undefined if it has none.
  */
-export function withinHeldRoom(cache: MapCache, wanted: ProxiedPort): ProxiedPort | undefined {
-  const held = cache.port(wanted.id);
-  if (!held || !isWhole(held.record)) return undefined;
+export function withoutGrowth(cache: MapCache, wanted: ProxiedPort): ProxiedPort | undefined {
+  const cached = cache.port(wanted.id);
+  if (!cached || !isWhole(cached.record)) return undefined;
 
   // One slot is always granted: a Service that has endpoints must not be left with none.
   const backends = {
-    Cluster: wanted.backends.Cluster.slice(0, Math.max(1, held.record.clusterCount)),
-    Local: wanted.backends.Local.slice(0, Math.max(1, held.record.localCount)),
+    Cluster: wanted.backends.Cluster.slice(0, Math.max(1, cached.record.clusterCount)),
+    Local: wanted.backends.Local.slice(0, Math.max(1, cached.record.localCount)),
   };
   // Ports share the room of a schedule, so a set that has one keeps one, and a plain set stays plain.
-  const { balancing } = held.record;
+  const { balancing } = cached.record;
   const scheduleFor = (scope: Scope): Schedule | undefined =>
     balancing?.[scope] && backends[scope].length > 0
       ? scheduleOf(wanted.service, balancing.algorithm, backends[scope])
       : undefined;
   const kept = new Set([...backends.Cluster, ...backends.Local].map(({ address }) => address));
-  const destinations = new Set(held.frontends.map(formatDestination));
+  const destinations = new Set(cached.frontends.map(formatDestination));
   return {
     ...wanted,
     algorithm: balancing?.algorithm ?? 'random',
@@ -122,7 +125,7 @@ export function withinHeldRoom(cache: MapCache, wanted: ProxiedPort): ProxiedPor
     backends,
     members: wanted.members.filter(({ address }) => kept.has(address)),
     frontends: wanted.frontends.filter((frontend) => destinations.has(formatDestination(frontend))),
-    sourceRanges: wanted.sourceRanges?.slice(0, held.ranges?.size ?? 0),
+    sourceRanges: wanted.sourceRanges?.slice(0, cached.ranges?.size ?? 0),
   };
 }
 

@@ -34,7 +34,7 @@ export function noEntries(): Counts {
   };
 }
 
-/** What stands under a key: a value, something whose seal is broken, or nothing. */
+/** What is stored under a key: a value, one whose checksum (its seal) is wrong, or nothing. */
 export type Content<T> = T | 'damaged' | undefined;
 
 export interface PortName {

@@ -1,6 +1,10 @@
+import type { PortId, ProxiedPort } from '../../model/proxied-port.ts';
 import type { Entry } from './entries.ts';
 
-/** What is pointed to comes before what points to it, and goes after it. */
+/** The ports to change, each with its new state, or undefined if it is to go. Schedules follow. */
+export type Changes = ReadonlyMap<PortId, ProxiedPort | undefined>;
+
+/** The order of writes. An entry is added before anything refers to it, and removed after. */
 export const PHASES = [
   'add names',
   'widen members',
@@ -10,7 +14,7 @@ export const PHASES = [
   'publish ports',
   'point frontends',
   'remove frontends',
-  'lift guards',
+  'unrestrict ports',
   'remove ports',
   'remove pages',
   'remove slots',

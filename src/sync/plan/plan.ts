@@ -2,7 +2,6 @@
 // whenever a packet looks, a frontend leads to one of its old or new backends.
 import { formatDestination } from '../../model/frontends.ts';
 import type { PortId, ProxiedPort } from '../../model/proxied-port.ts';
-import { isAmendment } from '../../model/roster.ts';
 import { formatCidr } from '../../net/cidr.ts';
 import {
   type Entry,
@@ -12,10 +11,10 @@ import {
   type Table,
   withBalancing,
 } from './entries.ts';
-import { type Held, HeldPort, type MapCache } from '../map-cache.ts';
-import { type Phase, PHASES, type Write } from './phases.ts';
+import { type CachedPort, PortEntries, type MapCache } from '../map-cache.ts';
+import { type Changes, type Phase, PHASES, type Write } from './phases.ts';
 import { planPages, planSchedule, referenceTo, scheduleChanges } from './schedules.ts';
-import { planMembers, planSlots, sizeOf } from './sets.ts';
+import { planMembers, planSlots } from './sets.ts';
 
 /** Writes to one table that are either all updates or all deletions. */
 export interface Batch {
@@ -24,10 +23,9 @@ export interface Batch {
   readonly entries: readonly Entry[];
 }
 
-/** The ports to change, each with its new state, or undefined if it is to go. Schedules follow. */
-export type Changes = ReadonlyMap<PortId, ProxiedPort | undefined>;
+export type { Changes };
 
-const NOTHING_HELD: Held = new HeldPort();
+const NO_ENTRIES: CachedPort = new PortEntries();
 
 /**
  * However many ports change, the result is at most one batch for each phase. A frontend that passes
@@ -42,21 +40,20 @@ export function planWrites(cache: MapCache, changes: Changes): Batch[] {
   };
 
   const schedules = scheduleChanges(cache, changes);
-  for (const [id, change] of changes) {
-    const held = cache.port(id) ?? NOTHING_HELD;
-    const wanted = isAmendment(change) && !held.settled ? change.whole() : change;
-    planName(id, held, wanted, write);
-    planMembers(id, held, wanted, write);
-    planRanges(id, held, wanted, write);
-    planRecord(id, held, wanted, write);
+  for (const [id, wanted] of changes) {
+    const cached = cache.port(id) ?? NO_ENTRIES;
+    planName(id, cached, wanted, write);
+    planMembers(id, cached, wanted, write);
+    planRanges(id, cached, wanted, write);
+    planRecord(id, cached, wanted, write);
     if (schedules.has(id)) continue;
-    planSlots(id, held, wanted, write);
-    planPages(id, held, [], write);
+    planSlots(id, cached, wanted, write);
+    planPages(id, cached, [], write);
   }
-  for (const [id, fate] of schedules) {
-    if (fate === 'in use') continue;
-    const held = cache.port(id) ?? NOTHING_HELD;
-    planSchedule(id, held, fate === 'unused' ? undefined : fate, write);
+  for (const [id, change] of schedules) {
+    if (change === 'in use') continue;
+    const cached = cache.port(id) ?? NO_ENTRIES;
+    planSchedule(id, cached, change === 'unused' ? undefined : change, write);
   }
   planFrontends(cache, changes, write);
 
@@ -67,12 +64,17 @@ export function planWrites(cache: MapCache, changes: Changes): Batch[] {
   });
 }
 
-function planName(id: PortId, held: Held, wanted: ProxiedPort | undefined, write: Write): void {
+function planName(
+  id: PortId,
+  cached: CachedPort,
+  wanted: ProxiedPort | undefined,
+  write: Write,
+): void {
   const value = wanted && {
     service: storable(wanted.service, 127),
     port: storable(wanted.name, 63),
   };
-  if (sameContent(held.name, value)) return;
+  if (sameContent(cached.name, value)) return;
   write(value ? 'add names' : 'remove names', { table: 'names', id, value });
 }
 
@@ -81,8 +83,13 @@ function storable(name: string, length: number): string {
   return name.replace(/[^ -~]/g, '?').slice(0, length);
 }
 
-function planRanges(id: PortId, held: Held, wanted: ProxiedPort | undefined, write: Write): void {
-  const leaving = new Map(held.ranges);
+function planRanges(
+  id: PortId,
+  cached: CachedPort,
+  wanted: ProxiedPort | undefined,
+  write: Write,
+): void {
+  const leaving = new Map(cached.ranges);
   for (const range of wanted?.sourceRanges ?? []) {
     const key = formatCidr(range);
     if (leaving.get(key)?.value !== true) {
@@ -93,15 +100,20 @@ function planRanges(id: PortId, held: Held, wanted: ProxiedPort | undefined, wri
   for (const entry of leaving.values()) write('remove ranges', { ...entry, value: undefined });
 }
 
-function planRecord(id: PortId, held: Held, wanted: ProxiedPort | undefined, write: Write): void {
-  const before = held.record;
+function planRecord(
+  id: PortId,
+  cached: CachedPort,
+  wanted: ProxiedPort | undefined,
+  write: Write,
+): void {
+  const before = cached.record;
   if (!wanted) {
     if (before) write('remove ports', { table: 'ports', id, value: undefined });
     return;
   }
   const plain: PortRecord = {
-    clusterCount: sizeOf(wanted, 'Cluster', held),
-    localCount: sizeOf(wanted, 'Local', held),
+    clusterCount: wanted.backends.Cluster.length,
+    localCount: wanted.backends.Local.length,
     affinitySeconds: wanted.affinitySeconds,
     internalLocal: wanted.internalLocal,
     externalLocal: wanted.externalLocal,
@@ -113,11 +125,10 @@ function planRecord(id: PortId, held: Held, wanted: ProxiedPort | undefined, wri
     Cluster: referenceTo(wanted.schedules?.Cluster),
     Local: referenceTo(wanted.schedules?.Local),
   });
-  // A load balancer frontend that is on its way out must not be open to everyone first.
-  const meanwhile = isWhole(before) && before.guarded ? { ...after, guarded: true } : after;
-  if (!sameContent(before, meanwhile))
-    write('publish ports', { table: 'ports', id, value: meanwhile });
-  if (!sameContent(meanwhile, after)) write('lift guards', { table: 'ports', id, value: after });
+  // Source ranges stay in force until the load balancer frontends that are to go have gone.
+  const interim = isWhole(before) && before.guarded ? { ...after, guarded: true } : after;
+  if (!sameContent(before, interim)) write('publish ports', { table: 'ports', id, value: interim });
+  if (!sameContent(interim, after)) write('unrestrict ports', { table: 'ports', id, value: after });
 }
 
 function planFrontends(cache: MapCache, changes: Changes, write: Write): void {

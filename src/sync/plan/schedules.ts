@@ -3,57 +3,56 @@ import { type PortId, schedulesOf } from '../../model/proxied-port.ts';
 import { type Schedule, type ScheduleReference, tableOf } from '../../model/schedule.ts';
 import { SCHEDULE_PAGE_SIZE } from '../../datapath/maps/layout.gen.ts';
 import { sameContent, schedulesNamedBy } from './entries.ts';
-import type { Held, MapCache } from '../map-cache.ts';
-import type { Write } from './phases.ts';
-import type { Changes } from './plan.ts';
+import type { CachedPort, MapCache } from '../map-cache.ts';
+import type { Changes, Write } from './phases.ts';
 import { cutSlots } from './sets.ts';
 
 /** A schedule that no changed port wants is `in use` while a port outside the changes names it. */
-type Fate = Schedule | 'in use' | 'unused';
+type ScheduleChange = Schedule | 'in use' | 'unused';
 
 /** The schedules that the changes bear on. An id that is to go may itself be that of a schedule. */
-export function scheduleChanges(cache: MapCache, changes: Changes): Map<bigint, Fate> {
-  const fates = new Map<bigint, Fate>();
-  const letGo = (id: bigint): void => {
-    if (fates.has(id)) return;
-    fates.set(id, cache.usersOf(id).every((user) => changes.has(user)) ? 'unused' : 'in use');
+export function scheduleChanges(cache: MapCache, changes: Changes): Map<bigint, ScheduleChange> {
+  const schedules = new Map<bigint, ScheduleChange>();
+  const release = (id: bigint): void => {
+    if (schedules.has(id)) return;
+    schedules.set(id, cache.usersOf(id).every((user) => changes.has(user)) ? 'unused' : 'in use');
   };
   for (const [id, wanted] of changes) {
-    schedulesNamedBy(cache.port(id)?.record).forEach(letGo);
-    if (wanted) for (const schedule of schedulesOf(wanted)) fates.set(schedule.id, schedule);
-    else if (cache.usersOf(id).length > 0) letGo(id);
+    schedulesNamedBy(cache.port(id)?.record).forEach(release);
+    if (wanted) for (const schedule of schedulesOf(wanted)) schedules.set(schedule.id, schedule);
+    else if (cache.usersOf(id).length > 0) release(id);
   }
-  return fates;
+  return schedules;
 }
 
 /** The table refers to slots by index, so each backend has one slot that it must be in. */
 export function planSchedule(
   id: PortId,
-  held: Held,
+  cached: CachedPort,
   wanted: Schedule | undefined,
   write: Write,
 ): void {
   const slots = wanted?.slots ?? [];
   slots.forEach((value, index) => {
-    if (sameContent(held.Cluster[index], value)) return;
+    if (sameContent(cached.Cluster[index], value)) return;
     write('fill slots', { table: 'backends', id, scope: 'Cluster', index, value });
   });
-  cutSlots(id, held, 'Cluster', slots.length, write);
-  cutSlots(id, held, 'Local', 0, write);
-  planPages(id, held, wanted ? pagesOf(wanted) : [], write);
+  cutSlots(id, cached, 'Cluster', slots.length, write);
+  cutSlots(id, cached, 'Local', 0, write);
+  planPages(id, cached, wanted ? pagesOf(wanted) : [], write);
 }
 
 export function planPages(
   id: PortId,
-  held: Held,
+  cached: CachedPort,
   wanted: readonly Uint16Array[],
   write: Write,
 ): void {
   wanted.forEach((value, page) => {
-    if (sameContent(held.pages?.get(page)?.value, value)) return;
+    if (sameContent(cached.pages?.get(page)?.value, value)) return;
     write('add pages', { table: 'schedules', id, page, value });
   });
-  for (const entry of held.pages?.values() ?? []) {
+  for (const entry of cached.pages?.values() ?? []) {
     if (entry.page >= wanted.length) write('remove pages', { ...entry, value: undefined });
   }
 }

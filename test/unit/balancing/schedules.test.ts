@@ -5,7 +5,8 @@ import fc from 'fast-check';
 import type { Backend } from '../../../src/model/proxied-port.ts';
 import { MAX_SCHEDULED_BACKENDS, scheduleOf, tableOf } from '../../../src/model/schedule.ts';
 import { MAGLEV_LENGTH, smoothOrder, sum, turnsFor } from '../../../src/model/schedule-tables.ts';
-import { type Algorithm, ALGORITHMS, MAX_WEIGHT } from '../../../src/kube/objects.ts';
+import { ALGORITHMS } from '../../../src/config/agent-config.ts';
+import { type Algorithm, MAX_WEIGHT } from '../../../src/kube/objects.ts';
 import { pods, portsOf, service, slice } from '../sync/fixtures.ts';
 
 fc.configureGlobal({ seed: 1, numRuns: 40 });

@@ -6,7 +6,7 @@ import { algorithmOf } from '../../../src/config/algorithm.ts';
 import { parseConfigFile } from '../../../src/config/config-file.ts';
 import { parseFlags } from '../../../src/config/flags.ts';
 import { mergeOptions } from '../../../src/config/resolve.ts';
-import { ALGORITHMS } from '../../../src/kube/objects.ts';
+import { ALGORITHMS } from '../../../src/config/agent-config.ts';
 import { trim } from '../../../src/kube/trim/common.ts';
 import { trimService } from '../../../src/kube/trim/service.ts';
 import { trimSlice } from '../../../src/kube/trim/slice.ts';

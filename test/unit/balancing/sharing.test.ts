@@ -61,8 +61,7 @@ test('a schedule stays while any record names it, and goes with the last', async
   await serve(web(pods(3)));
   const [first, second] = portsOf(web(pods(3)));
   const remove = (id: bigint) => {
-    for (const batch of planWrites(tables.mirror(), new Map([[id, undefined]])))
-      tables.write(batch);
+    for (const batch of planWrites(tables.cache(), new Map([[id, undefined]]))) tables.write(batch);
   };
   remove(first.schedules!.Cluster!.id);
   remove(first.id);
@@ -85,7 +84,7 @@ test('a schedule that a failed plan or a killed agent left behind is removed', a
 });
 
 test('pages and slots that were deleted, altered or added are repaired', async () => {
-  const { tables, mirror, reconciler, serve, settled } = await startAgent();
+  const { tables, cache, reconciler, serve, settled } = await startAgent();
   await serve(web(pods(3)));
   const [first, second] = tables.all('schedules');
   const [slot, otherSlot] = tables.all('backends');
@@ -95,7 +94,7 @@ test('pages and slots that were deleted, altered or added are repaired', async (
   tables.set({ ...first, id: 7n });
   tables.set({ ...slot, value: otherSlot.value });
   const ids = [];
-  for await (const drifts of audit(tables, mirror)) ids.push(...drifts.flatMap((each) => each.ids));
+  for await (const drifts of audit(tables, cache)) ids.push(...drifts.flatMap((each) => each.ids));
   for (const id of ids) reconciler.revisit(id);
   await settled();
   assertHolds(tables, portsOf(web(pods(3))));

@@ -1,14 +1,10 @@
 import fc from 'fast-check';
+import { ALGORITHMS } from '../../../src/config/agent-config.ts';
 import { Claims } from '../../../src/model/claims.ts';
 import type { Locality } from '../../../src/model/endpoints.ts';
 import { proxiedPortsOf } from '../../../src/model/proxied-port.ts';
 import { parseCidr } from '../../../src/net/cidr.ts';
-import {
-  ALGORITHMS,
-  type Endpoint,
-  type EndpointSlice,
-  type Service,
-} from '../../../src/kube/objects.ts';
+import { type Endpoint, type EndpointSlice, type Service } from '../../../src/kube/objects.ts';
 
 export const HERE: Locality = {
   nodeName: 'here',

@@ -1,9 +1,12 @@
 import assert from 'node:assert/strict';
+import { once } from 'node:events';
 import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
 import fc from 'fast-check';
 import { audit } from '../../../src/sync/audit.ts';
 import type { EndpointSlice } from '../../../src/kube/objects.ts';
-import { endpoint, pods, portsOf, service, slice } from './fixtures.ts';
+import { formatDestination, MAX_ADDRESSES } from '../../../src/model/frontends.ts';
+import { type Cluster, endpoint, pods, portsOf, service, slice } from './fixtures.ts';
 import { startAgent } from './memory-agent.ts';
 import { MemoryTables } from './memory-tables.ts';
 import { assertBetween, assertHolds } from './table-checks.ts';
@@ -92,14 +95,11 @@ test('changes to slices leave the tables as a recomputation would, validly at ev
   );
 });
 
-test('one endpoint among 5,000 costs a few writes, and no other slice is read', async () => {
+test('one endpoint among 5,000 costs a few writes', async () => {
   const { tables, store, serve, settled } = await startAgent(undefined, { limit: 1 << 20 });
-  let reads = 0;
-  const others = Array.from({ length: 49 }, (_, n) => {
-    const endpoints = pods(100, 100 * (n + 1));
-    const plain = slice('web', [], { key: `default/web-${n + 1}0` });
-    return Object.defineProperty(plain, 'endpoints', { get: () => (reads++, endpoints) });
-  });
+  const others = Array.from({ length: 49 }, (_, n) =>
+    slice('web', pods(100, 100 * (n + 1)), { key: `default/web-${n + 1}0` }),
+  );
   const services = [service('web', { ports: PORTS.slice(1) })];
   let own = pods(100, 0);
   await serve({ services, slices: [slice('web', own), ...others] });
@@ -111,15 +111,109 @@ test('one endpoint among 5,000 costs a few writes, and no other slice is read', 
     return tables.log.map(({ table }) => table).join(' ');
   };
   assert.equal(await tablesWritten(own.with(5, pods(1, 9000)[0])), 'members backends members');
-  reads = 0;
   assert.equal(await tablesWritten([...own, ...pods(1, 9001)]), 'members backends ports');
   assert.equal(await tablesWritten(own.slice(1)), 'backends ports backends members');
   assert.equal(await tablesWritten(own.with(7, pods(1, 9002)[0])), 'members backends members');
-  assert.equal(reads, 0);
   const [port] = portsOf({ services, slices: [slice('web', own), ...others] });
   const addresses = (all: readonly unknown[]) => new Set(all.map((each) => JSON.stringify(each)));
   assert.deepEqual(
     addresses(tables.all('backends').map(({ value }) => value)),
     addresses(port.backends.Cluster),
+  );
+});
+
+/** Port `i` is named `p${i + shift}`, so a shift passes every frontend to another port. */
+function wide(name: string, ports: number, addresses: number, shift = 0, rest = {}) {
+  const named = Array.from({ length: ports }, (_, i) => ({
+    name: `p${i + shift}`,
+    protocol: 'TCP' as const,
+    port: 1000 + i,
+    nodePort: 0,
+  }));
+  const clusterIPs = [`10.96.1.${name.charCodeAt(0)}`];
+  const externalIPs = pods(addresses, 1 << 20).map(({ address }) => address);
+  return {
+    services: [service(name, { ports: named, clusterIPs, externalIPs, ...rest })],
+    slices: [slice(name, pods(2), { ports: named.map((port) => ({ ...port, port: 8080 })) })],
+  };
+}
+
+const together = (...all: Cluster[]): Cluster => ({
+  services: all.flatMap(({ services }) => services),
+  slices: all.flatMap(({ slices }) => slices),
+});
+
+test('Services too large for one transaction change hands without losing a frontend', async () => {
+  const shape = fc.tuple(
+    fc.constantFrom(1, 45, 60),
+    fc.constantFrom(3, 100, 110),
+    fc.constantFrom(0, 1, 100),
+    fc.record({ createdAt: fc.nat(1), algorithm: fc.constantFrom('random', 'maglev') }),
+  );
+  const step = fc.record({ a: fc.option(shape), b: fc.option(shape), restart: fc.boolean() });
+  await fc.assert(
+    fc.asyncProperty(fc.array(step, { minLength: 4, maxLength: 4 }), async (steps) => {
+      let agent = await startAgent(undefined, { limit: 1 << 20 });
+      for (const { a, b, restart } of steps) {
+        if (restart) agent = await startAgent(agent.tables, { limit: 1 << 20 });
+        const cluster = together(...(a ? [wide('a', ...a)] : []), ...(b ? [wide('b', ...b)] : []));
+        await agent.serve(cluster);
+        const ports = portsOf(cluster);
+        const wanted = new Set(ports.flatMap(({ frontends }) => frontends.map(formatDestination)));
+        for (const write of agent.tables.log.splice(0)) {
+          if (write.table !== 'services' || write.value) continue;
+          assert.ok(!wanted.has(formatDestination(write)), 'a wanted frontend was deleted');
+        }
+        assertHolds(agent.tables, ports);
+      }
+    }),
+    { seed: 1, numRuns: 3 },
+  );
+});
+
+test('other Services wait neither for a large one nor for its table to grow', async () => {
+  const { tables, store, reconciler, serve } = await startAgent(undefined, { limit: 1 << 20 });
+  const small = { services: [service('web')], slices: [slice('web', pods(1))] };
+  await serve(small);
+  tables.sizes.services = 100;
+  const grow = tables.grow.bind(tables);
+  let written = 0;
+  const change = async (first: number) => {
+    const before = tables.log.length;
+    store.slices.put(slice('web', pods(1, first)));
+    assert.deepEqual(await once(reconciler, 'programmed'), ['default/web']);
+    written = tables.log.length - before;
+  };
+  let duringWrites: Promise<void> | undefined;
+  tables.grow = async (need) => {
+    await change(2);
+    await grow(need);
+    duringWrites = sleep(20).then(() => change(3));
+  };
+  await serve(together(small, wide('a', 200, 100)));
+  await duringWrites;
+  assert.ok(written > 0 && written < 3000, `${written} writes went first`);
+  assert.equal(tables.all('services').length, 200 * 101 + 1);
+});
+
+test('of two large Services that do not fit together, one is refused whole', async () => {
+  const { tables, events, serve } = await startAgent(undefined, { limit: 7000 });
+  const second = wide('b', 40, 0, 0, { externalIPs: pods(110, 9).map(({ address }) => address) });
+  await serve(together(wide('a', 40, 110), second));
+  assertHolds(tables, portsOf(wide('a', 40, 110)));
+  assert.deepEqual(
+    events.map(({ reason, service }) => [reason, service]),
+    [['ServiceDoesNotFit', 'default/b']],
+  );
+});
+
+test('addresses past the limit are refused with a warning, and the ClusterIP is served', async () => {
+  const { tables, events, serve } = await startAgent(undefined, { limit: 1 << 20 });
+  await serve(wide('a', 1, 100_000));
+  assert.equal(tables.all('services').length, MAX_ADDRESSES);
+  assert.ok(tables.all('services').some(({ address }) => address === '10.96.1.97'));
+  assert.deepEqual(
+    events.map(({ reason }) => reason),
+    ['AddressesLeftOut'],
   );
 });

@@ -1,8 +1,9 @@
-// A reconciler over tables in memory.
+// The write path over tables in memory.
 import { once } from 'node:events';
 import { setImmediate as nextTurn } from 'node:timers/promises';
+import { Registry } from 'prom-client';
 import { adopt } from '../../../src/sync/audit.ts';
-import { Reconciler, type ReconcilerOptions } from '../../../src/sync/reconciler.ts';
+import { Sync, type SyncOptions } from '../../../src/sync/sync.ts';
 import { log } from '../../../src/log.ts';
 import type { ClusterEvent } from '../../../src/kube/source.ts';
 import { ClusterStore } from '../../../src/kube/store.ts';
@@ -11,24 +12,32 @@ import { MemoryTables } from './memory-tables.ts';
 
 log.level = 'silent';
 
-export async function startAgent(
-  tables = new MemoryTables(),
-  options: Partial<ReconcilerOptions> = {},
-) {
+export function memoryNotes() {
+  const notes = new Map<string, string>();
+  return {
+    names: () => [...notes.keys()],
+    read: (name: string) => JSON.parse(notes.get(name) ?? 'null'),
+    write: (name: string, content: unknown) =>
+      void (content === undefined ? notes.delete(name) : notes.set(name, JSON.stringify(content))),
+  };
+}
+
+export async function startAgent(tables = new MemoryTables(), options: Partial<SyncOptions> = {}) {
   const store = new ClusterStore();
+  store.node = { ...HERE, name: HERE.nodeName, podCIDRs: [], eligible: true };
   const cache = await adopt(tables);
   const events: ClusterEvent[] = [];
-  const syncs = { finished: 0 };
-  const reconciler = new Reconciler({
+  const { reconciler, desired, view } = new Sync({
     store,
     cache,
     tables,
-    here: () => HERE,
+    config: { ...HERE, nodeIP: undefined },
+    registry: new Registry(),
+    notes: memoryNotes(),
     limit: 1000,
     builtIn: [],
-    acceptsSnapshot: false,
+    adopted: false,
     report: (event) => events.push(event),
-    syncStarted: () => () => syncs.finished++,
     ...options,
   });
   const load = ({ services, slices }: Cluster) => {
@@ -46,8 +55,8 @@ export async function startAgent(
   const serve = (cluster: Cluster) => {
     load(cluster);
     store.completeness = 'complete';
-    reconciler.revisit('default/none');
+    reconciler.enqueue('default/none');
     return settled();
   };
-  return { tables, store, cache, events, syncs, reconciler, load, settled, serve };
+  return { tables, store, cache, events, reconciler, desired, view, load, settled, serve };
 }

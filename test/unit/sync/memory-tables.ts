@@ -64,7 +64,9 @@ export class MemoryTables implements ServiceTables {
       this.set(entry);
       this.log.push(entry);
     }
-    if (this.all(table).length > this.sizes[table]) throw new Error(`${table} overflowed`);
+    const size = this.sizes[table];
+    if (this.entries.size > size && this.all(table).length > size)
+      throw new Error(`${table} overflowed`);
   }
 
   read<E extends Entry>(entry: E) {

@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import fc from 'fast-check';
 import { Claims } from '../../../src/model/claims.ts';
-import { candidatesOf, exclusionOf, select, tallyOf } from '../../../src/model/endpoints.ts';
+import { candidatesOf, exclusionOf, select, countReady } from '../../../src/model/endpoints.ts';
 import { formatDestination } from '../../../src/model/frontends.ts';
 import { portIdOf } from '../../../src/model/proxied-port.ts';
 import { formatCidr } from '../../../src/net/cidr.ts';
@@ -79,7 +79,7 @@ test('says why each endpoint is out', () => {
     service('web').ports[0],
     'IPv4',
   );
-  const selection = select('Cluster', tallyOf(candidates, HERE), HERE);
+  const selection = select('Cluster', countReady(candidates, HERE), HERE);
   assert.deepEqual(
     candidates.map((each) => exclusionOf(each, selection, HERE)),
     [undefined, 'hinted for another zone', 'terminating, while others are ready', 'not ready'],
@@ -166,10 +166,11 @@ test('a frontend goes by kind, then age, then name, and passes on when its owner
   const claims = new Claims();
   for (const each of ranked.toReversed()) claims.update(each.key, each);
   for (const [place, { key }] of ranked.slice(0, -1).entries()) {
-    assert.deepEqual(claims.lostBy(key), []);
-    assert.deepEqual(claims.lostBy('default/b'), [
-      { destination: '10.96.0.1:80/TCP', winner: key },
-    ]);
+    assert.deepEqual([...claims.lostBy(key)], []);
+    assert.deepEqual(
+      [...claims.lostBy('default/b')],
+      [{ destination: '10.96.0.1:80/TCP', winner: key }],
+    );
     assert.deepEqual(
       [...claims.update(key, undefined)],
       ranked.slice(place + 1).map((each) => each.key),

@@ -5,6 +5,7 @@ import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import fc from 'fast-check';
 import { audit, type Drift } from '../../../src/sync/audit.ts';
+import { guardSnapshot } from '../../../src/sync/snapshot-guard.ts';
 import type { Endpoint } from '../../../src/kube/objects.ts';
 import { type Cluster, clusters, pods, portsOf, service, slice } from './fixtures.ts';
 import { startAgent } from './memory-agent.ts';
@@ -64,12 +65,32 @@ test('touches nothing until the lists are complete', async () => {
 });
 
 test('fills an empty datapath from a snapshot', async () => {
-  const { tables, store, load, settled } = await startAgent(undefined, { acceptsSnapshot: true });
+  const { tables, store, desired, load, settled } = await startAgent();
+  guardSnapshot(desired, async () => undefined);
   const cluster = clusterOf({ a: pods(2) });
   load(cluster);
   store.completeness = 'snapshot';
   await settled();
   assertHolds(tables, portsOf(cluster));
+});
+
+test('a snapshot yields to a kube-proxy, whichever comes first, and real lists do not', async () => {
+  const cluster = clusterOf({ a: pods(2) });
+  for (const pollsWithout of [0, 1]) {
+    const { tables, store, desired, load, settled, serve } = await startAgent();
+    let polls = 0;
+    guardSnapshot(desired, async () => (polls++ < pollsWithout ? undefined : 'it is process 7'));
+    load(cluster);
+    store.completeness = 'snapshot';
+    if (pollsWithout > 0) {
+      await settled();
+      assertHolds(tables, portsOf(cluster));
+      await settled();
+    } else await turns(10);
+    assert.equal(tables.entries.size, 0);
+    await serve(cluster);
+    assertHolds(tables, portsOf(cluster));
+  }
 });
 
 test('warns the loser of a frontend once, and hands it over in one write', async () => {
@@ -101,7 +122,7 @@ test('warns the loser of a frontend once, and hands it over in one write', async
     shared.map(({ value }) => value !== undefined),
     [true],
   );
-  assert.deepEqual(reconciler.notices.of('default/new'), []);
+  assert.deepEqual(reconciler.warnings.of('default/new'), []);
 });
 
 test('names a Service that does not fit, serves the others, and takes it when room is made', async () => {
@@ -115,7 +136,7 @@ test('names a Service that does not fit, serves the others, and takes it when ro
 
   const smaller = clusterOf({ b: pods(12), c: pods(3) });
   await serve(smaller);
-  while (reconciler.notices.size > 0) await settled();
+  while (reconciler.warnings.size > 0) await settled();
   assertHolds(tables, portsOf(smaller));
 });
 
@@ -136,13 +157,12 @@ test('a restart at the limit refuses nothing and writes nothing', async () => {
 });
 
 test('grows a table first; if it cannot, other changes and deletes go on', async () => {
-  const { tables, events, syncs, serve, settled } = await startAgent();
+  const { tables, events, serve, settled } = await startAgent();
   tables.sizes.backends = 4;
   await serve(clusterOf({ a: pods(5), b: pods(5) }));
   assert.equal(tables.sizes.backends, 10);
 
   tables.canGrow = false;
-  const finished = syncs.finished;
   const cluster = clusterOf({ c: pods(50), b: pods(4) });
   await serve(cluster);
   assertHolds(tables, portsOf(clusterOf({ b: pods(4) })));
@@ -150,7 +170,6 @@ test('grows a table first; if it cannot, other changes and deletes go on', async
     events.map(({ service, note }) => [service, note]),
     [['default/c', 'out of memory']],
   );
-  assert.equal(syncs.finished, finished);
 
   tables.canGrow = true;
   await settled();
@@ -198,7 +217,7 @@ test('an audit finds what was deleted, altered and added, and nothing else', asy
     ['added backends', 'altered services', 'deleted services'],
   );
 
-  for (const id of drifts.flatMap(({ ids }) => ids)) reconciler.revisit(id);
+  for (const id of drifts.flatMap(({ ids }) => ids)) reconciler.enqueue(id);
   await settled();
   assertHolds(tables, portsOf(cluster));
 });

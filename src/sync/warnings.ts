@@ -1,11 +1,13 @@
 import type { Table } from './plan/entries.ts';
 import { log } from '../log.ts';
 import type { Conflict } from '../model/claims.ts';
+import { MAX_ADDRESSES } from '../model/frontends.ts';
 import { MAX_SCHEDULED_BACKENDS } from '../model/schedule.ts';
 import type { EndpointSlice, ObjectKey, Service } from '../kube/objects.ts';
 import type { Source } from '../kube/source.ts';
 
 const MESSAGES = {
+  AddressesLeftOut: 'A Service has more addresses than are served',
   BadAnnotation: 'Using the default in place of a bad annotation',
   EndpointsLeftOut: 'A Service has more endpoints than its schedule has room for',
   FrontendConflict: 'Another Service has a better claim to a frontend',
@@ -17,22 +19,27 @@ export type Reason = keyof typeof MESSAGES;
 export const REASONS = Object.keys(MESSAGES) as Reason[];
 
 /** Why a Service is not served as it asks to be. */
-export interface Notice {
+export interface Warning {
   readonly reason: Reason;
   readonly note: string;
 }
 
 const CONFLICTS_NAMED = 3;
+/** Two Services may contest 100,000 frontends, which are not worth counting. */
+const CONFLICTS_COUNTED = 1000;
 
-export function conflictNotice(lost: readonly Conflict[]): Notice {
-  const named = lost
-    .slice(0, CONFLICTS_NAMED)
-    .map(({ destination, winner }) => `${destination} goes to ${winner}`);
-  if (lost.length > named.length) named.push(`and ${lost.length - named.length} more`);
-  return { reason: 'FrontendConflict', note: named.join(', ') };
+export function conflictWarnings(lost: Iterable<Conflict>): Warning[] {
+  const named: string[] = [];
+  let more = 0;
+  for (const { destination, winner } of lost) {
+    if (named.length < CONFLICTS_NAMED) named.push(`${destination} goes to ${winner}`);
+    else if (++more === CONFLICTS_COUNTED) break;
+  }
+  if (more > 0) named.push(`and ${more === CONFLICTS_COUNTED ? 'at least ' : ''}${more} more`);
+  return named.length > 0 ? [{ reason: 'FrontendConflict', note: named.join(', ') }] : [];
 }
 
-export function doesNotFitNotice(table: Table, limit: number): Notice {
+export function doesNotFitWarning(table: Table, limit: number): Warning {
   return {
     reason: 'ServiceDoesNotFit',
     note:
@@ -41,18 +48,25 @@ export function doesNotFitNotice(table: Table, limit: number): Notice {
   };
 }
 
-export const LEFT_OUT_NOTICE: Notice = {
+export const ADDRESSES_LEFT_OUT: Warning = {
+  reason: 'AddressesLeftOut',
+  note:
+    `only the first ${MAX_ADDRESSES} of its cluster, load balancer and external IPs in each ` +
+    'family are served. Spread them over several Services',
+};
+
+export const ENDPOINTS_LEFT_OUT: Warning = {
   reason: 'EndpointsLeftOut',
   note:
     `weights and hashing reach only ${MAX_SCHEDULED_BACKENDS} endpoints of a port, and the rest ` +
     'get no traffic. Use equal weights with random, round-robin or least-connection',
 };
 
-/** Slices may be many, so they share one. */
-export function annotationNotices(
+/** A Service may have many slices, so they share one warning. */
+export function annotationWarnings(
   service: Service | undefined,
   slices: readonly EndpointSlice[],
-): Notice[] {
+): Warning[] {
   if (!service) return [];
   const notes = [...(service.badAnnotations ?? [])];
   const [first, ...others] = slices
@@ -65,9 +79,9 @@ export function annotationNotices(
   return notes.map((note) => ({ reason: 'BadAnnotation', note: `${note}; using the default` }));
 }
 
-/** The standing notices of each Service. Each is logged and sent as an Event once, when it appears. */
-export class Notices {
-  readonly #byService = new Map<ObjectKey, readonly Notice[]>();
+/** The current warnings of each Service. Each is logged and sent as an Event once, when it appears. */
+export class Warnings {
+  readonly #byService = new Map<ObjectKey, readonly Warning[]>();
   readonly #report: Source['report'];
 
   constructor(report: Source['report']) {
@@ -79,24 +93,26 @@ export class Notices {
     return this.#byService.size;
   }
 
-  of(service: ObjectKey): readonly Notice[] {
+  of(service: ObjectKey): readonly Warning[] {
     return this.#byService.get(service) ?? [];
   }
 
-  servicesWith(reason: Reason): ObjectKey[] {
-    return [...this.#byService.keys()].filter((service) =>
-      this.of(service).some((notice) => notice.reason === reason),
-    );
+  has(service: ObjectKey, reason: Reason): boolean {
+    return this.of(service).some((warning) => warning.reason === reason);
   }
 
-  set(service: ObjectKey, notices: readonly Notice[]): void {
+  servicesWith(reason: Reason): ObjectKey[] {
+    return [...this.#byService.keys()].filter((service) => this.has(service, reason));
+  }
+
+  set(service: ObjectKey, warnings: readonly Warning[]): void {
     const before = this.of(service);
-    for (const { reason, note } of notices) {
+    for (const { reason, note } of warnings) {
       if (before.some((known) => known.reason === reason && known.note === note)) continue;
       log.warn({ service, reason: note }, MESSAGES[reason]);
       this.#report({ type: 'Warning', reason, note, service });
     }
-    if (notices.length > 0) this.#byService.set(service, notices);
+    if (warnings.length > 0) this.#byService.set(service, warnings);
     else if (this.#byService.delete(service))
       log.info({ service }, 'The warning no longer applies');
   }

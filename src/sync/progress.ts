@@ -35,16 +35,16 @@ const emptyBacklog = (): Backlog => ({
 });
 
 /**
- * Follows changes from the store to the kernel, and tells of them in kube-proxy's metrics. One sync
+ * Follows changes from the store to the kernel, and reports them in kube-proxy's metrics. One sync
  * serves both families, so both values of `ip_family` get the same figures.
  */
-export class SyncTracker {
+export class SyncProgress {
   readonly #store: ClusterStore;
   readonly #now: () => number;
   readonly #startedAt: number;
   readonly #timed = new WeakSet<EndpointSlice>();
   readonly #durations: Record<'any' | 'full' | 'partial' | 'programming', Histogram>;
-  /** What the current sync, or a failed one, has taken on; and what has come in since. */
+  /** What the current sync has taken on or an earlier one could not write; and what is newer. */
   #taken = emptyBacklog();
   #waiting = emptyBacklog();
   #lastQueuedAt = 0;
@@ -86,7 +86,7 @@ export class SyncTracker {
           for (const family of FAMILIES) this.set({ ip_family: family }, read() / 1000);
         },
       });
-    timestamp('last', 'When a sync last succeeded', () => this.#lastSyncAt ?? 0);
+    timestamp('last', 'When a sync last ended', () => this.#lastSyncAt ?? 0);
     timestamp('last_queued', 'When a change last arrived', () => this.#lastQueuedAt);
 
     const changes = (noun: string, kind: 'Service' | 'EndpointSlice'): Counter => {
@@ -130,8 +130,11 @@ export class SyncTracker {
     return since === undefined || this.#store.completeness !== 'complete' ? 0 : this.#now() - since;
   }
 
-  /** The result is to be called on success. It returns the Services that the sync covered. */
-  started(scope: 'full' | 'partial'): () => ReadonlySet<ObjectKey> {
+  /**
+   * Call the result when the sync ends, with the Services that could not be written. Those stay
+   * pending but add no lag, which would fail the health checks of every other Service.
+   */
+  started(scope: 'full' | 'partial'): (failed: readonly ObjectKey[]) => void {
     const startedAt = this.#now();
     const taken = this.#taken;
     taken.since ??= this.#waiting.since ?? startedAt;
@@ -139,15 +142,19 @@ export class SyncTracker {
     for (const key of this.#waiting.EndpointSlice) taken.EndpointSlice.add(key);
     this.#waiting = emptyBacklog();
 
-    return () => {
+    return (failed) => {
       const now = (this.#lastSyncAt = this.#now());
       for (const family of FAMILIES) {
         this.#observe('any', family, now - startedAt);
         this.#observe(scope, family, now - startedAt);
       }
-      for (const key of taken.EndpointSlice) this.#timeProgramming(key, now);
       this.#taken = emptyBacklog();
-      return taken.Service;
+      for (const key of failed) {
+        for (const kind of ['Service', 'EndpointSlice'] as const) {
+          if (taken[kind].delete(key)) this.#taken[kind].add(key);
+        }
+      }
+      for (const key of taken.EndpointSlice) this.#timeProgramming(key, now);
     };
   }
 

@@ -1,10 +1,10 @@
 // Where the kernel's tables differ from the model: whatever the planner would have to write.
 import { createHash } from 'node:crypto';
-import type { ServiceTables } from '../sync/writers/tables.ts';
+import type { ServiceTables } from './writers/tables.ts';
 import { formatId } from '../datapath/maps/codec.ts';
-import type { Entry } from '../sync/plan/entries.ts';
-import { MapCache } from '../sync/map-cache.ts';
-import { planWrites } from '../sync/plan/plan.ts';
+import type { Entry } from './plan/entries.ts';
+import { MapCache } from './map-cache.ts';
+import { planWrites } from './plan/plan.ts';
 import { type Destination, formatDestination } from '../model/frontends.ts';
 import type { ProxiedPort } from '../model/proxied-port.ts';
 import { joinHostPort } from '../net/address.ts';
@@ -14,8 +14,8 @@ const MAX_LISTED = 10;
 
 /** `known` only says which keys to try. Every value is read from the kernel. */
 export function differencesIn(port: ProxiedPort, tables: ServiceTables, known: MapCache): string[] {
-  const writesFrom = (held: MapCache): Entry[] =>
-    planWrites(held, new Map([[port.id, port]])).flatMap(({ entries }) => entries);
+  const writesFrom = (cached: MapCache): Entry[] =>
+    planWrites(cached, new Map([[port.id, port]])).flatMap(({ entries }) => entries);
 
   const kernel = new MapCache();
   for (const entry of [...writesFrom(kernel), ...known.entriesOf(port.id)])
