@@ -183,6 +183,17 @@ INLINE bool remove_outlived(struct flow_scratch *scratch, const struct packet *p
   return remove_flow(&scratch->owner, &scratch->removed, keep_answers);
 }
 
+// While a flow is handed back, netfilter translates some of its packets, which then look like a
+// clash with that very flow. Answers go on like that if the hand-back is abandoned.
+INLINE bool may_be_exported(struct __sk_buff *skb, struct flow_scratch *scratch) {
+  if (scratch->owner.side != SIDE_EGRESS || scratch->owner.protocol != PROTOCOL_UDP)
+    return false;
+  set_reply(&scratch->key, &scratch->owner, SIDE_INGRESS);
+  struct backend target = {};
+  return is_enabled(SETTINGS_DRAINING) ||
+         conntrack_use(skb, &scratch->key, &target) == CONNTRACK_TRANSLATED;
+}
+
 // Decides where the packet goes, as `request.backend`. Returns EXIT_ONWARD if it needs a flow.
 SUBPROGRAM int choose_destination(struct __sk_buff *skb, enum reading found) {
   struct flow_scratch *scratch = get_flow_scratch();
@@ -198,7 +209,8 @@ SUBPROGRAM int choose_destination(struct __sk_buff *skb, enum reading found) {
   // The node's own flows pass egress a second time, already wearing their wire tuple. IPv6
   // forgets where a packet came from when it cuts it into new fragments.
   bool rerouted = skb->ingress_ifindex == LOOPBACK_IFINDEX || (!skb->ingress_ifindex && !skb->sk);
-  if (rerouted || !clashes_with_flow(&scratch->owner, &scratch->key))
+  if (rerouted || !clashes_with_flow(&scratch->owner, &scratch->key) ||
+      may_be_exported(skb, scratch))
     return EXIT_UNTOUCHED;
   request->frontend.id = 0;
   request->backend =
