@@ -65,6 +65,6 @@ async function start(config: AgentConfig, signal: AbortSignal): Promise<Agent> {
   await serveApi(agent.apiContext, config.apiSocket, signal);
   await agent.health.listen();
   await tuneKernel(config.kernelTuning);
-  startTakeOver({ config, store, source, isReady: () => agent.health.problems().length === 0 });
+  startTakeOver({ config, source, isReady: () => agent.health.problems().length === 0 });
   return agent;
 }

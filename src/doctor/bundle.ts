@@ -2,8 +2,7 @@
 // the environment or another process's command line.
 import { closeSync, openSync, writeSync } from 'node:fs';
 import { mkdir, mkdtemp, rm, writeFile } from 'node:fs/promises';
-import { tmpdir } from 'node:os';
-import { join, resolve } from 'node:path';
+import { dirname, join, resolve } from 'node:path';
 import type { AgentConfig } from '../config/agent-config.ts';
 import { HoldfastError, messageOf } from '../errors.ts';
 import { eachLine, runTool, type ToolCall } from '../migrate/tools.ts';
@@ -58,15 +57,16 @@ export async function writeBundle(
   results: readonly Result[],
   config: AgentConfig,
 ): Promise<void> {
-  const scratch = await mkdtemp(join(tmpdir(), 'holdfast-bundle-'));
+  // Made first and never over another file, so that it is private from the start.
+  await writeFile(path, '', { flag: 'wx', mode: 0o600 }).catch((cause: unknown) => {
+    throw new HoldfastError('environment', `cannot create the bundle: ${messageOf(cause)}`, {
+      cause,
+    });
+  });
+  // Beside the archive, because in the agent's pod little else is writable.
+  const scratch = await mkdtemp(join(dirname(path), '.holdfast-bundle-'));
   const folder = join(scratch, FOLDER);
   try {
-    // Made first and never over another file, so that it is private from the start.
-    await writeFile(path, '', { flag: 'wx', mode: 0o600 }).catch((cause: unknown) => {
-      throw new HoldfastError('environment', `cannot create the bundle: ${messageOf(cause)}`, {
-        cause,
-      });
-    });
     await mkdir(folder);
     await writeFile(join(folder, 'doctor.json'), `${JSON.stringify(results, null, 2)}\n`);
 

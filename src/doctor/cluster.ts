@@ -1,13 +1,10 @@
-import { mkdtemp, rm } from 'node:fs/promises';
-import { tmpdir } from 'node:os';
-import { join } from 'node:path';
+import { devNull } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { pino } from 'pino';
 import { Registry } from 'prom-client';
 import type { AgentConfig } from '../config/agent-config.ts';
 import { counted } from '../counted.ts';
 import { messageOf } from '../errors.ts';
-import type { Service } from '../kube/objects.ts';
 import { openSource } from '../kube/open.ts';
 import type { Source } from '../kube/source.ts';
 import { ClusterStore } from '../kube/store.ts';
@@ -20,8 +17,8 @@ const LISTING_MS = 40_000;
 
 export interface ClusterView {
   readonly findings: readonly Finding[];
-  /** Undefined if they could not be listed. */
-  readonly services?: readonly Service[];
+  /** Undefined if the cluster could not be listed. */
+  readonly store?: ClusterStore;
 }
 
 /** Lists the cluster just as the agent would, with the same code and credentials. */
@@ -39,8 +36,8 @@ export async function viewCluster(config: AgentConfig): Promise<ClusterView> {
   }
 
   const store = new ClusterStore();
-  // The agent's snapshot must be neither trusted nor replaced.
-  const stateDir = await mkdtemp(join(tmpdir(), 'holdfast-doctor-'));
+  // The agent's snapshot must be neither trusted nor replaced. No file can lie under this path.
+  const stateDir = devNull;
   let source: Source | undefined;
   try {
     source = await openSource(
@@ -53,7 +50,6 @@ export async function viewCluster(config: AgentConfig): Promise<ClusterView> {
     return { findings: [failure(messageOf(error), 'give doctor the flags that the agent has')] };
   } finally {
     await source?.stop();
-    await rm(stateDir, { recursive: true, force: true });
   }
 }
 
@@ -84,5 +80,5 @@ function judge(config: AgentConfig, source: Source, store: ClusterStore): Cluste
       ),
     );
   }
-  return { findings, services: [...store.services.values()] };
+  return { findings, store };
 }

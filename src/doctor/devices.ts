@@ -39,10 +39,7 @@ export async function checkOtherPrograms(bpfRoot: string): Promise<Finding[]> {
 
   if (shared.length === 0) return [ok('no one else has tc programs or filters on these devices')];
   const findings = [
-    warning(
-      `others have tc programs or filters on ${some(shared)}`,
-      'they go on running; check with "bpftool net" that none of them is another Service proxy',
-    ),
+    ok(`others have tc programs or filters on ${some(shared)}, which go on running`),
   ];
   if (outranked.length > 0) {
     findings.push(

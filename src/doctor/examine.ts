@@ -4,7 +4,8 @@ import { checkAgent } from './agent.ts';
 import { viewCluster } from './cluster.ts';
 import { checkOtherPrograms, podBridges } from './devices.ts';
 import { failureFrom, type Finding, skipped } from './finding.ts';
-import { checkFirewall, checkKubeProxy } from './firewall.ts';
+import { checkCalico, checkKubeProxy } from './firewall.ts';
+import { checkNat } from './nat.ts';
 import { checkBpffs, checkCgroup, checkKernel, checkPrivileges, checkPrograms } from './machine.ts';
 import { checkBridges, checkForwarding, checkReversePath } from './network.ts';
 
@@ -25,11 +26,12 @@ export async function examine(config: AgentConfig): Promise<Result[]> {
       cgroup: () => checkCgroup(config.cgroupRoot),
       programs: ifAble(checkPrograms),
       cluster: () => cluster.findings,
-      forwarding: () => checkForwarding(cluster.services),
+      forwarding: () => checkForwarding(cluster.store && [...cluster.store.services.values()]),
       rp_filter: checkReversePath,
       br_netfilter: async () => checkBridges(await podBridges(), netfilter),
       'kube-proxy': ifAble(() => checkKubeProxy(netfilter, config)),
-      firewall: ifAble(() => checkFirewall(netfilter, cluster.services)),
+      calico: () => checkCalico(netfilter),
+      firewall: ifAble(() => checkNat(config, cluster.store)),
       tc: ifAble(() => checkOtherPrograms(config.bpfRoot)),
       agent: ifAble(() => checkAgent(config)),
     }),

@@ -1,9 +1,8 @@
-import { findAffectedRules } from '../migrate/host-rules.ts';
 import { findLeftovers } from '../migrate/leftovers.ts';
 import type { Netfilter } from '../migrate/netfilter.ts';
 import { findKubeProxy } from '../migrate/presence.ts';
 import type { AgentConfig } from '../config/agent-config.ts';
-import type { Service } from '../kube/objects.ts';
+import { CALICO_WARNING, calicoFollowsKubeProxy } from '../migrate/nftables.ts';
 import { type Finding, ok, skipped, warning } from './finding.ts';
 
 export async function checkKubeProxy(
@@ -45,26 +44,8 @@ export async function checkKubeProxy(
   return findings.length > 0 ? findings : [ok('not running, and nothing of it is left to remove')];
 }
 
-export async function checkFirewall(
-  netfilter: Netfilter,
-  services: readonly Service[] | undefined,
-): Promise<Finding[]> {
-  const rules = await findAffectedRules(netfilter, services);
-  const findings = rules.map(({ place, rule, advice }) => warning(`${place}: ${rule}`, advice));
-  if (netfilter.unreadable.length > 0) {
-    findings.push(
-      skipped('some rules could not be read', 'run as root, with iptables and nftables installed'),
-    );
-  }
-  if (!services) {
-    findings.push(
-      skipped(
-        'rules that name Service addresses were not looked for',
-        'let doctor list the Services: see the check "cluster"',
-      ),
-    );
-  }
-  return findings.length > 0
-    ? findings
-    : [ok("no rule matches on a Service's address, a NodePort or DNAT state")];
+export function checkCalico({ nftTables }: Netfilter): Finding[] {
+  return calicoFollowsKubeProxy(nftTables)
+    ? [warning(CALICO_WARNING.detail, CALICO_WARNING.fix)]
+    : [];
 }

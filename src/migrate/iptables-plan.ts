@@ -1,5 +1,6 @@
 // Decides which of kube-proxy's iptables chains go, and writes the one transaction that removes them.
 import { counted } from '../counted.ts';
+import { ACCEPT_CHAINS } from './accept-plan.ts';
 import {
   foreignRules,
   HASHED_CHAIN,
@@ -138,7 +139,10 @@ function reprievesOf(table: Table, ipvsInUse: boolean): Map<string, Reprieve> {
   } else if (table.name === 'filter') {
     if (mayDrop(table, 'FORWARD'))
       keep('KUBE-FORWARD', 'FORWARD may drop what it accepts', accepts);
-    for (const chain of mayDrop(table, 'INPUT') ? ['KUBE-NODEPORTS', 'KUBE-NODE-PORT'] : []) {
+    const isReplaced = table.chains.has(ACCEPT_CHAINS.INPUT);
+    for (const chain of mayDrop(table, 'INPUT') && !isReplaced
+      ? ['KUBE-NODEPORTS', 'KUBE-NODE-PORT']
+      : []) {
       keep(chain, 'INPUT may drop the health checks it accepts', accepts);
     }
     for (const chain of ipvsInUse ? ['KUBE-IPVS-FILTER', 'KUBE-IPVS-OUT-FILTER'] : []) {

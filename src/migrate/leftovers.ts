@@ -4,7 +4,7 @@ import { modeOf, planIptables, setsStillUsed } from './iptables-plan.ts';
 import { kubeProxyServers, planIpvs } from './ipvs-plan.ts';
 import { type IpvsState, readIpvsState } from './ipvs-state.ts';
 import type { Netfilter } from './netfilter.ts';
-import { planNftables } from './nftables.ts';
+import { commitNftables, planNftables } from './nftables.ts';
 import { type CleanupPlan, combine, NOTHING, type ProxyMode } from './plan.ts';
 import { runTool } from './tools.ts';
 
@@ -57,13 +57,13 @@ export async function findLeftovers(
 
 /** Stops at the first failure, since later steps rest on earlier ones. It is safe to plan again. */
 export async function removeLeftovers({ calls }: CleanupPlan): Promise<void> {
-  for (const call of calls) {
-    await runTool(call).catch((cause: unknown) => {
-      throw new HoldfastError(
-        'environment',
-        `cannot remove kube-proxy's leftovers: ${messageOf(cause)}`,
-        { cause },
-      );
-    });
+  try {
+    for (const call of calls) {
+      if ('nftables' in call) commitNftables(call.nftables);
+      else await runTool(call);
+    }
+  } catch (cause) {
+    const message = `cannot remove kube-proxy's leftovers: ${messageOf(cause)}`;
+    throw new HoldfastError('environment', message, { cause });
   }
 }

@@ -11,10 +11,14 @@ export interface Leftover {
   readonly keptBecause?: string;
 }
 
+export interface NftTransaction {
+  readonly nftables: readonly Buffer[];
+}
+
 export interface CleanupPlan {
   readonly leftovers: readonly Leftover[];
   /** To be made in this order. */
-  readonly calls: readonly ToolCall[];
+  readonly calls: readonly (ToolCall | NftTransaction)[];
 }
 
 export const NOTHING: CleanupPlan = { leftovers: [], calls: [] };

@@ -1,28 +1,24 @@
 // `--take-over=auto`: removes kube-proxy's rules once it has gone and Holdfast can do without them.
 import { setTimeout } from 'node:timers/promises';
 import type { AgentConfig } from '../config/agent-config.ts';
-import { counted } from '../counted.ts';
 import { messageOf } from '../errors.ts';
 import { log } from '../log.ts';
 import type { Source } from '../kube/source.ts';
-import type { ClusterStore } from '../kube/store.ts';
-import { findAffectedRules } from './host-rules.ts';
 import { findLeftovers, type Leftovers, removeLeftovers } from './leftovers.ts';
-import { type Netfilter, readNetfilter } from './netfilter.ts';
-import { findKubeProxy, findKubeProxyProcess } from './presence.ts';
+import { readNetfilter } from './netfilter.ts';
+import { CALICO_WARNING, calicoFollowsKubeProxy } from './nftables.ts';
+import { findKubeProxy } from './presence.ts';
+import { waitForReturnAndExit } from './return-watch.ts';
 
 const POLL_MS = 500;
 /** So that a kube-proxy that is only restarting is not taken for gone. */
 const ABSENT_POLLS = 3;
 const DRAIN_POLL_MS = 5000;
-const RETURN_POLL_MS = 10_000;
 const RETRY_MS = 30_000;
-const MOST_RULES_LOGGED = 20;
 
 export interface TakeOverDependencies {
   readonly config: AgentConfig;
-  readonly store: ClusterStore;
-  readonly source: Pick<Source, 'report'>;
+  readonly source: Pick<Source, 'report' | 'status'>;
   /** Whether the datapath is synced and verified. */
   readonly isReady: () => boolean;
 }
@@ -34,7 +30,6 @@ export function startTakeOver(dependencies: TakeOverDependencies): void {
 
 class TakeOver {
   readonly #deps: TakeOverDependencies;
-  #rulesChecked = false;
 
   constructor(dependencies: TakeOverDependencies) {
     this.#deps = dependencies;
@@ -47,7 +42,7 @@ class TakeOver {
         const { draining } = await this.#cleanUp();
         if (draining) await sleep(DRAIN_POLL_MS);
         // Rules that appear from now on are a returning kube-proxy's, and a hand-back needs them.
-        else while (!(await findKubeProxyProcess())) await sleep(RETURN_POLL_MS);
+        else await waitForReturnAndExit(this.#deps.source, this.#deps.isReady);
       } catch (err) {
         log.warn({ err }, 'The take-over from kube-proxy failed, and will be tried again');
         this.#deps.source.report({
@@ -73,7 +68,6 @@ class TakeOver {
         { evidence },
         'Serving beside kube-proxy; its rules will be removed once it has gone',
       );
-      await this.#warnOfAffectedRules(await readNetfilter());
     }
   }
 
@@ -90,7 +84,11 @@ class TakeOver {
     }
     if (found.calls.length === 0) return found;
 
-    await this.#warnOfAffectedRules(netfilter);
+    if (calicoFollowsKubeProxy(netfilter.nftTables)) {
+      const note = `${CALICO_WARNING.detail}: ${CALICO_WARNING.fix}`;
+      log.warn(note);
+      this.#deps.source.report({ type: 'Warning', reason: 'CalicoModeUnpinned', note });
+    }
     await removeLeftovers(found);
     for (const { place, what, keptBecause: because } of found.leftovers) {
       if (because) log.info({ place, what, because }, "Kept one of kube-proxy's leftovers");
@@ -101,18 +99,6 @@ class TakeOver {
     );
     log.info({ places: [...places] }, "Removed kube-proxy's leftovers");
     return found;
-  }
-
-  async #warnOfAffectedRules(netfilter: Netfilter): Promise<void> {
-    if (this.#rulesChecked) return;
-    this.#rulesChecked = true;
-    const rules = await findAffectedRules(netfilter, this.#deps.store.services.values());
-    if (rules.length === 0) return;
-    for (const rule of rules.slice(0, MOST_RULES_LOGGED)) {
-      log.warn(rule, 'A firewall rule no longer matches Service traffic');
-    }
-    const note = `"holdfast doctor" lists ${counted(rules.length, 'firewall rule')} that Service traffic no longer matches`;
-    this.#deps.source.report({ type: 'Warning', reason: 'HostRulesAffected', note });
   }
 }
 

@@ -77,11 +77,15 @@ COMMIT
         ip6 daddr { fd00::1, ${web.loadBalancerIPs.IPv6} } drop
         tcp dport { 22, 30000-30100 } drop
         tcp dport 22 accept comment "not ct status dnat"
-        ct status dnat accept
       }
     }`);
 
-  const { status, lines } = await doctor(sick, ...flagsOf(sick), '--hostname-override=typo');
+  const { status, results, lines } = await doctor(
+    sick,
+    ...flagsOf(sick),
+    '--hostname-override=typo',
+    '--nat=bpf',
+  );
   assert.equal(status, 1);
   assertLines(lines, [
     /^warn cluster: there is no Node named typo; set --hostname-override/,
@@ -89,12 +93,11 @@ COMMIT
     /^warn rp_filter: eth1 is a second uplink/,
     /^fail br_netfilter: .* drops INVALID packets; modprobe br_netfilter/,
     /^warn kube-proxy: .* left rules in nftables; .*holdfast cleanup kube-proxy/,
-    /^warn firewall: iptables-nft filter KUBE-FORWARD: .*Holdfast sets no mark/,
-    /^warn firewall: nftables inet host early: ip6 daddr .*:80 \(default\/web\)/,
-    /^warn firewall: nftables inet host early: tcp dport .*NodePort 30002 \(default\/web\)/,
-    /^warn firewall: nftables inet host early: ct status dnat accept/,
-    /^warn tc: .* on eth0 egress;/,
+    /^fail firewall: iptables-nft filter FORWARD, policy drop .*with --nat=bpf, .* dropped; use --nat=auto/,
+    /^fail firewall: nftables inet host early, rule 2 .*NodePort 30002 \(default\/web\)/,
+    /^fail firewall: nftables inet host early, rule 1 .*:80 \(default\/web\)/,
   ]);
+  assert.match(results.find(({ check }) => check === 'tc').detail, /on eth0 egress,/);
 });
 
 test('missing privileges, mounts and API server are each reported', async () => {

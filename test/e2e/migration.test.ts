@@ -109,7 +109,7 @@ for (const mode of MODES) {
       const loads = await startLoads(traffic);
       const agent = holdfast.launch();
       await agent.waitForOutput(/Serving beside kube-proxy/);
-      await agent.waitForOutput(/no longer matches Service traffic.* raw PREROUTING.*10\.96\.0\.0/);
+      await agent.waitForOutput(/Chose the NAT mode.*netfilter/);
       await loads.advance();
       assert.ok(
         (await rules()).includes(web.clusterIPs.IPv4),

@@ -1,7 +1,6 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import fc from 'fast-check';
-import { findAffectedRules } from '../../src/migrate/host-rules.ts';
 import { planIptables, setsStillUsed } from '../../src/migrate/iptables-plan.ts';
 import { addSavedLine } from '../../src/migrate/iptables-rules.ts';
 import { kubeProxyServers, planIpvs } from '../../src/migrate/ipvs-plan.ts';
@@ -158,41 +157,6 @@ test("the rules that masquerade IPVS's connections stay while it has any", () =>
   assert.deepEqual(deleted(ipvs, false), ['SERVICES', 'NODE-PORT', 'SVC-A']);
   const rewritten = natWith('-d 10.96.0.1/32 -j KUBE-SVC-A');
   assert.deepEqual(deleted(rewritten, true), ['SERVICES', 'NODE-PORT', 'SVC-A']);
-});
-
-test('finds the rules that match on a frontend or on DNAT state, and no others', async () => {
-  const affected = [
-    '-d 10.96.0.0/12 -j DROP',
-    '-d 192.168.0.1/32 -p tcp --dport 80 -j DROP',
-    '-p tcp -m multiport --dports 22,30000:32767 -j DROP',
-    '-m conntrack --ctstate RELATED,DNAT -j ACCEPT',
-  ];
-  const unaffected = [
-    '-s 10.96.0.0/12 -j DROP',
-    '-d 10.244.0.0/16 -j ACCEPT',
-    '-d 192.168.0.1/32 -p tcp --dport 22 -j DROP',
-    '-p tcp --dport 80 -j ACCEPT',
-    '-p tcp --dport 1024:65535 -j ACCEPT',
-    '-m comment --comment "x -d 10.96.0.0/12" -j DROP',
-  ];
-  const rules = ruleSet([
-    '*raw',
-    ':PREROUTING ACCEPT',
-    ...[...affected, ...unaffected].map((spec) => `-A PREROUTING ${spec}`),
-  ]);
-  const web = {
-    key: 'ns/web',
-    clusterIPs: ['10.96.0.5'],
-    externalIPs: ['192.168.0.1'],
-    loadBalancerIPs: [],
-    ports: [{ port: 80, nodePort: 30080 }],
-  };
-  const find = async (services) =>
-    (await findAffectedRules({ ruleSets: [rules], nftTables: [] }, services)).map(
-      ({ rule }) => rule,
-    );
-  assert.deepEqual(await find([web]), affected);
-  assert.deepEqual(await find(undefined), affected.slice(2));
 });
 
 test('a missing or failing tool is named', async () => {

@@ -4,6 +4,7 @@ import { boolean, cidr, listOf, oneOf } from '../../config/values.ts';
 import { HoldfastError } from '../../errors.ts';
 import { findLeftovers, removeLeftovers } from '../../migrate/leftovers.ts';
 import { readNetfilter } from '../../migrate/netfilter.ts';
+import { CALICO_WARNING, calicoFollowsKubeProxy } from '../../migrate/nftables.ts';
 import { findKubeProxy } from '../../migrate/presence.ts';
 import { defineCommand, JSON_FLAG } from '../command.ts';
 import { print, printRows, warn } from '../output.ts';
@@ -29,7 +30,8 @@ is removed, and open connections live on. Exits with 1 if some place could not b
       );
     }
 
-    const found = await findLeftovers(await readNetfilter(), {
+    const netfilter = await readNetfilter();
+    const found = await findLeftovers(netfilter, {
       mode: flags.mode,
       ipvsExcludeCidrs: flags['ipvs-exclude-cidrs'],
     });
@@ -62,6 +64,8 @@ is removed, and open connections live on. Exits with 1 if some place could not b
         `Holdfast has no pins in ${flags['bpf-root']}: without these rules nothing serves Services`,
       );
     }
+    if (calicoFollowsKubeProxy(netfilter.nftTables))
+      warn(`${CALICO_WARNING.detail}: ${CALICO_WARNING.fix}`);
     if (found.draining) warn("run this again when kube-proxy's IPVS connections have ended");
     for (const reason of found.unreadable) warn(`not examined: ${reason}`);
     if (found.unreadable.length > 0) process.exitCode = 1;

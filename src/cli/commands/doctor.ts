@@ -1,5 +1,5 @@
 import { AGENT_FLAGS } from '../../config/agent-flags.ts';
-import { loadConfig } from '../../config/load.ts';
+import { loadConfigLikeAgent } from '../../config/load.ts';
 import { path } from '../../config/values.ts';
 import { writeBundle } from '../../doctor/bundle.ts';
 import { examine, type Result } from '../../doctor/examine.ts';
@@ -26,10 +26,12 @@ export default defineCommand({
     },
     ...JSON_FLAG,
     config: { ...AGENT_FLAGS.config, group, help: 'A KubeProxyConfiguration' },
+    'pod-config': { ...AGENT_FLAGS['pod-config'], group },
     kubeconfig: { ...AGENT_FLAGS.kubeconfig, group },
     master: { ...AGENT_FLAGS.master, group },
     'hostname-override': { ...AGENT_FLAGS['hostname-override'], group },
     manifests: { ...AGENT_FLAGS.manifests, group },
+    nat: { ...AGENT_FLAGS.nat, group },
     'cgroup-root': { ...AGENT_FLAGS['cgroup-root'], group },
   },
   details: `Changes nothing on the node. Exits with 1 if a check fails; warnings do not count.
@@ -38,7 +40,7 @@ Example:
   holdfast doctor --kubeconfig /etc/kubernetes/kubelet.conf --bundle node1.tar.gz`,
 
   async run({ flags, given }) {
-    const { config } = await loadConfig(given, flags);
+    const { config } = await loadConfigLikeAgent(given, flags);
     const results = await examine(config);
     await (flags.json ? printJson(results) : print(format(results)));
     if (results.some(({ status }) => status === 'fail')) process.exitCode = 1;

@@ -22,7 +22,7 @@ export default defineCommand({
 });
 
 function summaryOf(status: GetStatusResponse): Section['rows'] {
-  const { source, sync, datapath } = status;
+  const { source, sync, datapath, nat } = status;
   if (!source || !sync || !datapath) return [];
   const age =
     source.ageSeconds === undefined
@@ -50,6 +50,8 @@ function summaryOf(status: GetStatusResponse): Section['rows'] {
       'Datapath',
       `build ${datapath.build}, layout ${datapath.layout}${datapath.adopted ? ', adopted' : ''}`,
     ],
+    ...(nat ? [['NAT', `${nat.mode} (--nat=${nat.setting})`] as const] : []),
+    ...labelled('Because', nat?.mode === 'netfilter' ? nat.reasons : [], 'dim'),
     ['Attached', datapath.attached ? placesOf(datapath.attachments) : 'not yet'],
     ['Flows', `${datapath.flows} of ${datapath.maxFlows}`],
   ];

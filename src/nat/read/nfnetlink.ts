@@ -1,0 +1,48 @@
+// Requests to netfilter's netlink subsystems.
+import { setImmediate as nextTurn } from 'node:timers/promises';
+import { addon } from '../../datapath/bpf/addon.ts';
+import {
+  Attributes,
+  message,
+  NETLINK_NETFILTER,
+  NLM_F_ACK,
+  NLM_F_REQUEST,
+  parseAnswer,
+} from '../../datapath/netlink/message.ts';
+import { dumpFrom } from '../../datapath/netlink/request.ts';
+
+export const NFGENMSG_BYTES = 4;
+const ITEMS_A_TURN = 500;
+
+export function nfgenmsg(family: number): Buffer {
+  return Buffer.from([family, 0, 0, 0]);
+}
+
+export function attributesOf(payload: Buffer): Attributes {
+  return new Attributes(payload, NFGENMSG_BYTES);
+}
+
+export function list(type: number, family: number, ...attributes: Buffer[]): Promise<Buffer[]> {
+  return dumpFrom(NETLINK_NETFILTER, type, nfgenmsg(family), ...attributes);
+}
+
+export async function get(
+  type: number,
+  family: number,
+  ...attributes: Buffer[]
+): Promise<Attributes> {
+  const question = message(type, NLM_F_REQUEST | NLM_F_ACK, [nfgenmsg(family), ...attributes]);
+  const [payload = Buffer.alloc(0)] = parseAnswer(
+    await addon.netlinkRequest(NETLINK_NETFILTER, question),
+  ).payloads;
+  return attributesOf(payload);
+}
+
+/** Visits a long list without holding up the event loop. */
+export async function inTurns<T>(items: Iterable<T>, visit: (item: T) => void): Promise<void> {
+  let count = 0;
+  for (const item of items) {
+    visit(item);
+    if (++count % ITEMS_A_TURN === 0) await nextTurn();
+  }
+}
