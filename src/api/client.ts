@@ -16,7 +16,7 @@ const ERROR_CODES: Partial<Record<Code, ErrorCode>> = {
   [Code.FailedPrecondition]: 'unavailable',
 };
 
-/** Lends a client to `use`, and turns its failures into errors for an operator. */
+/** Calls `use` with a client, and turns its failures into errors for an operator. */
 export async function withAgent<T>(
   path: string,
   use: (client: StatusClient) => Promise<T>,

@@ -10,6 +10,6 @@ export interface ApiContext {
   readonly view: SyncView;
   readonly source: Pick<Source, 'status'>;
   readonly datapath: Pick<Datapath, 'tables' | 'status' | 'adopted'>;
-  readonly nat: Pick<NatChooser, 'status'>;
+  readonly nat: Pick<NatChooser, 'status' | 'warnings'>;
   readonly health: { problems(): string[] };
 }

@@ -25,7 +25,7 @@ export function statusOf(api: ApiContext): GetStatusResponse {
     datapath: {
       ...datapathStatus,
       adopted: datapath.adopted,
-      warnings: [...warnings],
+      warnings: [...warnings, ...nat.warnings()],
       attachments: hooks.map(({ program, mechanism, targetName }) => ({
         program,
         mechanism,

@@ -5,7 +5,10 @@ export const COMMANDS: readonly CommandEntry[] = [
   {
     name: 'agent',
     summary: "Watch the cluster's Services and keep this node's datapath up to date",
-    load: () => import('./commands/agent.ts'),
+    async load() {
+      (await import('../agent/heap.ts')).limitHeapGrowth();
+      return import('./commands/agent.ts');
+    },
   },
   {
     name: 'status',

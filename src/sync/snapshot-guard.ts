@@ -4,6 +4,8 @@ import { log } from '../log.ts';
 import type { DesiredState } from './desired.ts';
 
 const POLL_MS = 1000;
+/** A listener that is slow to answer passes for kube-proxy, even if it is this agent's own. */
+const SIGHTINGS_TO_WITHDRAW = 2;
 
 /**
  * Lets a snapshot fill an empty datapath, but only while no kube-proxy runs on the node: its rules
@@ -16,16 +18,18 @@ export function guardSnapshot(
   const { store } = desired;
   const isOnSnapshot = (): boolean => store.completeness === 'snapshot';
   const follow = async (): Promise<void> => {
+    let sightings = 0;
     while (isOnSnapshot()) {
       const evidence = await findKubeProxy().catch(messageOf);
       if (!isOnSnapshot()) return;
-      if (evidence !== undefined) {
+      sightings = evidence === undefined ? 0 : sightings + 1;
+      if (sightings === SIGHTINGS_TO_WITHDRAW) {
         // For good: even the rules that it leaves behind are newer than the snapshot.
         log.info({ evidence }, 'Leaving Services to kube-proxy until the API server answers');
         desired.withdrawSnapshot();
         return;
       }
-      desired.acceptSnapshot();
+      if (sightings === 0) desired.acceptSnapshot();
       await sleep(POLL_MS, undefined, { ref: false });
     }
   };

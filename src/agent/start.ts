@@ -1,0 +1,28 @@
+import { serveApi } from '../api/server.ts';
+import { tuneKernel } from '../config/kernel-tuning.ts';
+import { registerDatapathMetrics } from '../datapath/observe/metrics.ts';
+import { startTakeOver } from '../migrate/take-over.ts';
+import { adopt } from '../sync/audit.ts';
+import { BpfMaps } from '../sync/writers/bpf-maps.ts';
+import { NetfilterNat } from '../sync/writers/netfilter-nat.ts';
+import { Agent, type AgentParts } from './agent.ts';
+import { listenForProbes } from './probe/listeners.ts';
+
+type Opened = Pick<AgentParts, 'config' | 'registry' | 'store' | 'source' | 'datapath'>;
+
+/** Reads what the kernel holds, builds the agent on it, and opens its ports. */
+export async function startAgent(opened: Opened, signal: AbortSignal): Promise<Agent> {
+  const { config, registry, source, datapath } = opened;
+  registerDatapathMetrics(datapath, registry, config);
+  const tables = new BpfMaps(datapath);
+  const cache = await adopt(tables);
+  const netfilter = new NetfilterNat({ config, registry, datapath, maps: tables, cache });
+  const builtIn = await listenForProbes(cache, signal);
+
+  const agent = new Agent({ ...opened, tables, cache, netfilter, builtIn });
+  await serveApi(agent.apiContext, config.apiSocket, signal);
+  await agent.health.listen();
+  await tuneKernel(config.kernelTuning);
+  startTakeOver({ config, source, isReady: () => agent.health.problems().length === 0 });
+  return agent;
+}
