@@ -3,11 +3,13 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { metric } from '../../test/lab/agent.ts';
 import { waitFor } from '../../test/lab/index.ts';
 import type { Session } from '../measure.ts';
-import { peakMebibytes } from '../memory.ts';
+import { mapMebibytes, peakMebibytes } from '../memory.ts';
+import { timeToHook } from './new-device.ts';
 import { fillerSlice, inParallel, replace } from './population.ts';
 import type { Stage } from './stage.ts';
 
 const BURST = 2000;
+const DEVICE_PERIOD_MS = 250;
 let pods = 0;
 
 export async function measureBurst(
@@ -19,8 +21,17 @@ export async function measureBurst(
   const { node, lab } = stage;
   const agent = node.holdfast.daemon?.child;
   await lab.synced();
+  const recordNewDevices = async (during: string, work: Promise<unknown>): Promise<void> => {
+    const done = work.then(() => true);
+    do record(`hooking a new device ${during}, ms`, 'holdfast', await timeToHook(node));
+    while (!(await Promise.race([done, sleep(DEVICE_PERIOD_MS, false)])));
+  };
   const watch = async (during: string, work: Promise<unknown>): Promise<void> => {
-    const [slowest, newPod] = await Promise.all([slowestHealthCheck(stage, work), addPod(stage)]);
+    const [slowest, newPod] = await Promise.all([
+      slowestHealthCheck(stage, work),
+      addPod(stage),
+      recordNewDevices(during, work),
+    ]);
     record(`slowest health check ${during}, ms`, 'holdfast', slowest);
     record(`making a pod and serving it ${during}, ms`, 'holdfast', newPod);
   };
@@ -64,7 +75,9 @@ export async function measureBurst(
     waitFor('a relist', async () => (await lists()) > before, { intervalMs: 200 }),
   );
   await lab.synced();
-  record('process peak after all these, MiB', 'holdfast', peakMebibytes(agent?.pid ?? NaN));
+  const peak = peakMebibytes(agent?.pid ?? NaN);
+  record('process peak after all these, MiB', 'holdfast', peak);
+  record('agent and maps after all these, MiB', 'holdfast', peak + mapMebibytes(node));
 }
 
 async function slowestHealthCheck({ node }: Stage, work: Promise<unknown>): Promise<number> {

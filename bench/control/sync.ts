@@ -38,7 +38,10 @@ export const sync: Measure = async (session) => {
     for (const contender of session.among('holdfast', 'iptables', 'nftables')) {
       await measureProxy(stage, contender, { ...session, record });
       if (contender !== 'holdfast') continue;
-      record('all maps, MiB', contender, mapMebibytes(stage.node));
+      const maps = mapMebibytes(stage.node);
+      const peak = peakMebibytes(stage.node.holdfast.daemon?.pid ?? NaN);
+      record('all maps, MiB', contender, maps);
+      record('agent and maps, MiB', contender, peak + maps);
       await stage.node.holdfast.restart();
       record('restart, writes', contender, await metric(stage.node, 'holdfast_table_writes_total'));
       if (size === SIZES.at(-1)) await measureBurst(stage, size, ENDPOINTS, record);

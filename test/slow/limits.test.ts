@@ -1,0 +1,58 @@
+// The agent under a pod's limits of 200Mi and 200m, in a cgroup made for it.
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import {
+  createAll,
+  fillers,
+  fillerSlice,
+  inParallel,
+  replace,
+} from '../../bench/control/population.ts';
+import { metric } from '../lab/agent.ts';
+import { eventually, Lab } from '../lab/index.ts';
+import { LimitedCgroup } from '../lab/limited-cgroup.ts';
+
+const SERVICES = 5000;
+const ENDPOINTS = 5;
+/** As in deploy/holdfast.yaml. */
+const PROBE_TIMEOUT_MS = 5000;
+
+test('5,000 Services with churn: no OOM kill and no failed probe', async (t) => {
+  const lab = await Lab.start({ nodes: 1, proxy: 'none' });
+  const [node] = lab.nodes;
+  const agent = node.holdfast;
+  const { api } = lab.controlPlane;
+  await createAll(api, fillers(0, SERVICES, ENDPOINTS));
+
+  const cgroup = await LimitedCgroup.create({ mebibytes: 200, millicores: 200 });
+  t.after(async () => {
+    await agent.kill();
+    await cgroup.remove();
+  });
+  agent.program = cgroup.enter(agent.program);
+  agent.launch();
+  await eventually(() => agent.ready(), { timeoutMs: 120_000 });
+  const before = await metric(node, 'holdfast_table_writes_total');
+
+  const churn = async () => {
+    const numbers = Array.from({ length: SERVICES }, (_, number) => number);
+    await inParallel(numbers, (number) => replace(api, fillerSlice(number, ENDPOINTS, 1)));
+    await lab.synced();
+  };
+  const churned = churn().then(() => true);
+  do {
+    for (const url of ['10256/livez', '10256/readyz', '10249/metrics']) {
+      const started = performance.now();
+      const { status, body } = await node.get(`http://127.0.0.1:${url}`);
+      assert.equal(status, 200, `${url}: ${body}`);
+      assert.ok(performance.now() - started < PROBE_TIMEOUT_MS, `${url} timed out`);
+    }
+  } while (!(await Promise.race([churned, sleep(1000, false)])));
+
+  assert.ok((await metric(node, 'holdfast_table_writes_total')) >= before + SERVICES);
+  const { oomKills, throttledPeriods, peakMebibytes } = cgroup.usage();
+  t.diagnostic(`peak ${peakMebibytes} MiB; throttled in ${throttledPeriods} periods`);
+  assert.ok(throttledPeriods > 0 && peakMebibytes > 30, 'the limits were in force');
+  assert.equal(oomKills, 0);
+});
