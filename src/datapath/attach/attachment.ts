@@ -6,7 +6,13 @@ import { type Hook, nameOfPlace, parsePlace, type Place, SOCKET_CALLS } from './
 import { addon } from '../bpf/addon.ts';
 import { Handle } from '../bpf/handle.ts';
 import type { Program } from '../bpf/program.ts';
-import { type Direction, filterProgram, removeFilter, setFilter } from '../netlink/clsact.ts';
+import {
+  type Direction,
+  filterProgram,
+  isFilterMisplaced,
+  removeFilter,
+  setFilter,
+} from '../netlink/clsact.ts';
 import { exists, namesIn, type PinFolder, writeNote } from '../bpf/pins.ts';
 
 const BPF_XDP = 37;
@@ -19,6 +25,8 @@ export interface Attachment {
   readonly place: Place;
   /** The id of the program that the kernel runs there for us, or undefined if it runs none. */
   runningProgram(): Promise<number | undefined>;
+  /** Whether another's filter has come to run first. `swap` puts that right too. */
+  isMisplaced(): Promise<boolean>;
   /** Each packet meets either the old program or the new one. */
   swap(program: Program): Promise<unknown>;
   /** Returns whether the pin was missing. */
@@ -100,6 +108,10 @@ class Link extends Handle implements Attachment {
     return running.includes(programId) ? programId : undefined;
   }
 
+  isMisplaced(): Promise<boolean> {
+    return Promise.resolve(false);
+  }
+
   swap(program: Program): Promise<unknown> {
     return addon.linkUpdate(this.fd, program.fd);
   }
@@ -128,6 +140,10 @@ class Filter implements Attachment {
 
   runningProgram(): Promise<number | undefined> {
     return filterProgram(this.place.target, this.place.point);
+  }
+
+  isMisplaced(): Promise<boolean> {
+    return isFilterMisplaced(this.place.target, this.place.point);
   }
 
   swap(program: Program): Promise<unknown> {

@@ -71,7 +71,7 @@ export class Attachments {
       const held = this.#held.get(name);
       const running = await held?.runningProgram();
       if (held && running !== undefined) {
-        if (running !== programId) await held.swap(program);
+        if (running !== programId || (await held.isMisplaced())) await held.swap(program);
         if (held.ensurePinned()) findings.repaired('pin', name);
       } else {
         await this.#remove(name);

@@ -12,6 +12,7 @@ import { addon, builtFile, type Stop } from '../bpf/addon.ts';
 import type { BpfMap } from '../bpf/map.ts';
 import { BpfObject } from '../bpf/object.ts';
 import { type Tables, tablesOf } from '../maps/table.ts';
+import { watchFilters } from '../netlink/clsact.ts';
 import { watchInterfaces } from '../netlink/interfaces.ts';
 import { Attachments } from '../attach/attachments.ts';
 import { type FlowBounds, flowBoundsOf, isCrowded, within } from './flow-growth.ts';
@@ -52,6 +53,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
   readonly #follower: Follower;
   readonly #reporter: Reporter;
   readonly #verifyPeriodMs: number;
+  readonly #usesClsact: boolean;
   readonly #flowBounds: FlowBounds;
   readonly #queue = new SerialQueue();
   readonly #stops: Stop[] = [];
@@ -77,6 +79,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
     );
     this.#attachments = new Attachments(folder);
     this.#follower = new Follower(config, hooks, this.tables, this.#attachments);
+    this.#usesClsact = hooks.tc === 'clsact';
     this.#reporter = new Reporter(registry);
     this.#verifyPeriodMs = Math.min(config.syncPeriodMs, MAX_VERIFY_PERIOD_MS);
     const stored = readNote(folder.serving) as NodeFacts | undefined;
@@ -166,6 +169,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
       ];
       this.#stops.push(() => timers.forEach(clearInterval));
       this.#stops.push(watchInterfaces(() => void this.#follow()));
+      if (this.#usesClsact) this.#stops.push(watchFilters(() => void this.verify()));
       await this.#pass((findings) => this.#converge(findings, false));
       this.#attached = true;
     });

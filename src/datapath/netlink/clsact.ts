@@ -1,7 +1,15 @@
 // Holdfast's tc filters, for kernels without tcx. They are known by their handle and their name.
 import { hasErrno } from '../../errors.ts';
+import { addon, type Stop } from '../bpf/addon.ts';
 import { be16, encode, s32, struct, u16, u32 } from '../maps/codec.ts';
-import { attribute, Attributes, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE } from './message.ts';
+import {
+  attribute,
+  Attributes,
+  NETLINK_ROUTE,
+  NLM_F_CREATE,
+  NLM_F_EXCL,
+  NLM_F_REPLACE,
+} from './message.ts';
 import { dump, request } from './request.ts';
 
 export type Direction = 'ingress' | 'egress';
@@ -14,14 +22,16 @@ const RTM = {
   DELTFILTER: 45,
   GETTFILTER: 46,
 };
-const TCA = { KIND: 1, OPTIONS: 2 };
+const TCA = { KIND: 1, OPTIONS: 2, CHAIN: 11 };
 const TCA_BPF = { FD: 6, NAME: 7, FLAGS: 8, ID: 11 };
 const TCA_BPF_FLAG_ACT_DIRECT = 1;
 const ETH_P_ALL = u16.read(encode(be16, 3), 0);
 const QDISC = { handle: 0xffff0000, parent: 0xfffffff1, info: 0 };
-const FILTER_HANDLE = 0x4846;
+const RTMGRP_TC = 0x8;
+/** A filter moves by being added under the other handle first. */
+const FILTER_HANDLES = [0x4846, 0x4847] as const;
 const FILTER_NAME = 'holdfast';
-/** First on the way in, and last on the way out. */
+/** The priorities on a device that has no other filter. */
 const PLACES = {
   ingress: { parent: 0xfffffff2, priority: 1 },
   egress: { parent: 0xfffffff3, priority: 0xffff },
@@ -29,52 +39,98 @@ const PLACES = {
 
 const tcmsg = struct(20, { index: [4, s32], handle: [8, u32], parent: [12, u32], info: [16, u32] });
 
+interface Position {
+  readonly priority: number;
+  readonly handle: number;
+}
+
+interface Filter extends Position {
+  /** Filters share a priority only if they have the same kind and protocol. */
+  readonly canShare: boolean;
+  /** Set for Holdfast's own. */
+  readonly programId: number | undefined;
+}
+
 /** The id of the program in our filter, if there is one. */
 export async function filterProgram(
   index: number,
   direction: Direction,
 ): Promise<number | undefined> {
-  for (const filter of await listFilters(index, direction)) {
-    const options = new Attributes(filter, tcmsg.size).nested(TCA.OPTIONS);
-    const isOurs =
-      tcmsg.read(filter, 0).handle === FILTER_HANDLE && options.text(TCA_BPF.NAME) === FILTER_NAME;
-    if (isOurs) return options.integer(TCA_BPF.ID);
-  }
-  return undefined;
+  return (await listFilters(index, direction)).find(isOurs)?.programId;
 }
 
 /** How many filters of other people's there are. */
 export async function otherFilters(index: number, direction: Direction): Promise<number> {
-  // The kernel lists each priority's classifier too, with no handle.
-  const handles = (await listFilters(index, direction)).map((each) => tcmsg.read(each, 0).handle);
-  return handles.filter((handle) => handle !== 0 && handle !== FILTER_HANDLE).length;
+  return (await listFilters(index, direction)).filter((filter) => !isOurs(filter)).length;
 }
 
-/** Adds our filter, or swaps its program in one step. */
+/** Whether `setFilter` would move our filter, or finish moving it. */
+export async function isFilterMisplaced(index: number, direction: Direction): Promise<boolean> {
+  const filters = await listFilters(index, direction);
+  const ours = filters.filter(isOurs);
+  return ours.length > 1 || placeAmong(filters, direction) !== ours[0];
+}
+
+/** Adds our filter, or swaps its program, or moves it to the front. Some filter of ours always runs. */
 export async function setFilter(
   index: number,
   direction: Direction,
   program: number,
 ): Promise<void> {
   await ensureQdisc(index);
+  const filters = await listFilters(index, direction);
+  const place = placeAmong(filters, direction);
+  const [running, ...extra] = filters.filter(isOurs);
+  for (const filter of extra) await deleteFilter(index, direction, filter);
   await request(
     RTM.NEWTFILTER,
     NLM_F_CREATE | NLM_F_REPLACE,
-    ...identifyFilter(index, direction),
+    ...identifyFilter(index, direction, place),
     attribute(TCA.OPTIONS, [
       attribute(TCA_BPF.FD, program),
       attribute(TCA_BPF.NAME, FILTER_NAME),
       attribute(TCA_BPF.FLAGS, TCA_BPF_FLAG_ACT_DIRECT),
     ]),
   );
+  if (running && running !== place) await deleteFilter(index, direction, running);
 }
 
 /** Takes the qdisc along with the last filter, since it keeps others from adding an `ingress` one. */
 export async function removeFilter(index: number, direction: Direction): Promise<void> {
-  if ((await filterProgram(index, direction)) === undefined) return;
-  await request(RTM.DELTFILTER, 0, ...identifyFilter(index, direction));
-  const left = await Promise.all(DIRECTIONS.map((each) => listFilters(index, each)));
+  const ours = (await listFilters(index, direction)).filter(isOurs);
+  if (ours.length === 0) return;
+  for (const filter of ours) await deleteFilter(index, direction, filter);
+  const left = await Promise.all(DIRECTIONS.map((each) => dumpFilters(index, each)));
   if (left.flat().length === 0) await request(RTM.DELQDISC, 0, ...identifyQdisc(index));
+}
+
+export function watchFilters(changed: () => void): Stop {
+  return addon.netlinkWatch(NETLINK_ROUTE, RTMGRP_TC, changed);
+}
+
+/**
+ * Any filter may end the chain, so ours must run first, as it does under tcx. Within a priority
+ * the newest runs first.
+ */
+function placeAmong(filters: readonly Filter[], direction: Direction): Position {
+  const [first] = filters;
+  const running = filters.find(isOurs);
+  const usual = { priority: PLACES[direction].priority, handle: FILTER_HANDLES[0] };
+  if (!first || first === running) return running ?? usual;
+  // Nothing can get ahead of such a filter. At ingress the kernel then refuses ours, which is a fault.
+  if (first.priority === 1 && !first.canShare) return running ?? usual;
+  return {
+    priority: Math.max(1, Math.min(usual.priority, first.priority - 1)),
+    handle: FILTER_HANDLES[running?.handle === FILTER_HANDLES[0] ? 1 : 0],
+  };
+}
+
+function isOurs({ programId }: Filter): boolean {
+  return programId !== undefined;
+}
+
+function deleteFilter(index: number, direction: Direction, filter: Position): Promise<void> {
+  return request(RTM.DELTFILTER, 0, ...identifyFilter(index, direction, filter));
 }
 
 async function ensureQdisc(index: number): Promise<void> {
@@ -94,7 +150,29 @@ async function ensureQdisc(index: number): Promise<void> {
   }
 }
 
-function listFilters(index: number, direction: Direction): Promise<Buffer[]> {
+/** In the order in which they run. */
+async function listFilters(index: number, direction: Direction): Promise<Filter[]> {
+  return (await dumpFilters(index, direction)).flatMap((payload) => {
+    const { handle, info } = tcmsg.read(payload, 0);
+    const attributes = new Attributes(payload, tcmsg.size);
+    // The kernel lists each priority's classifier too, with no handle. Only chain 0 is entered.
+    if (handle === 0 || attributes.integer(TCA.CHAIN)) return [];
+    const isBpf = attributes.text(TCA.KIND) === 'bpf';
+    const options = attributes.nested(TCA.OPTIONS);
+    const isHoldfast =
+      isBpf &&
+      FILTER_HANDLES.some((each) => each === handle) &&
+      options.text(TCA_BPF.NAME) === FILTER_NAME;
+    return {
+      priority: info >>> 16,
+      handle,
+      canShare: isBpf && (info & 0xffff) === ETH_P_ALL,
+      programId: isHoldfast ? options.integer(TCA_BPF.ID) : undefined,
+    };
+  });
+}
+
+function dumpFilters(index: number, direction: Direction): Promise<Buffer[]> {
   const { parent } = PLACES[direction];
   return dump(RTM.GETTFILTER, encode(tcmsg, { index, handle: 0, parent, info: 0 }));
 }
@@ -103,11 +181,12 @@ function identifyQdisc(index: number): Buffer[] {
   return [encode(tcmsg, { index, ...QDISC }), attribute(TCA.KIND, 'clsact')];
 }
 
-function identifyFilter(index: number, direction: Direction): Buffer[] {
-  const { parent, priority } = PLACES[direction];
+function identifyFilter(
+  index: number,
+  direction: Direction,
+  { priority, handle }: Position,
+): Buffer[] {
+  const { parent } = PLACES[direction];
   const info = priority * 0x10000 + ETH_P_ALL;
-  return [
-    encode(tcmsg, { index, handle: FILTER_HANDLE, parent, info }),
-    attribute(TCA.KIND, 'bpf'),
-  ];
+  return [encode(tcmsg, { index, handle, parent, info }), attribute(TCA.KIND, 'bpf')];
 }
