@@ -1,7 +1,10 @@
 // A throw-away cluster of network namespaces: spread requests, kill the agents, count the failures.
 import { setTimeout as sleep } from 'node:timers/promises';
+import { parseArgs } from 'node:util';
 import { Lab, TRANSPORTS } from '../test/lab/index.ts';
 import type { LoadReport } from '../test/lab/traffic/types.ts';
+
+const { values } = parseArgs({ options: { nat: { type: 'string', default: 'auto' } } });
 
 const REQUESTS = 300;
 const DOWNTIME_MS = 3000;
@@ -28,7 +31,8 @@ const [pod, outsider, ...backends] = await Promise.all([
   lab.addPod('web-2', node2),
   lab.addPod('web-3', node2),
 ]);
-await lab.useProxy('holdfast');
+await lab.useProxy('holdfast', [`--nat=${values.nat}`]);
+console.log(`    NAT mode: ${(await node1.holdfast.nat()).mode}`);
 const web = await lab.expose('web', { backends });
 
 step(`Making ${REQUESTS} connections from a pod to the ClusterIP ${web.clusterIPs.IPv4}`);

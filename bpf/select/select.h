@@ -77,9 +77,12 @@ SUBPROGRAM int apply_policy(struct request *request) {
 
   if (request->frontend.kind == FRONTEND_LOAD_BALANCER && (port.flags & PORT_SOURCE_RANGES) &&
       request->requester != BY_CONNTRACK) {
-    if (request->requester != BY_PACKET)
+    // A socket's source is only presumed. Netfilter's fallback could judge the real one, but knows
+    // neither affinity nor schedulers, so under netfilter NAT the presumed one will do to admit it.
+    bool admitted = source_is_admitted(request);
+    if (request->requester != BY_PACKET && !(admitted && is_enabled(SETTINGS_NETFILTER)))
       return CHOICE_NONE;
-    if (!source_is_admitted(request))
+    if (!admitted)
       return refuse(request, OUTCOME_DROP_SOURCE_RANGE);
   }
 

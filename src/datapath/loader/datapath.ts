@@ -121,7 +121,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
     return this.#installation.current.maps;
   }
 
-  /** Grows tables to hold this many entries. Write to no Service table until it is done. */
+  /** Grows tables to hold this many entries. Write to none of those until it is done. */
   async reserve(needed: TableSizes): Promise<void> {
     const sizes: TableSizes = {};
     for (const name of SERVICE_TABLES) {

@@ -28,7 +28,7 @@ const IP = {
   IPv6: { nfproto: AF_INET6, type: 'ipv6_addr', bytes: 16, protocolAt: 6, sourceAt: 8 },
 } as const;
 
-/** The set in each family. `frontends` has the keys of `node`, since Linux 6.1 cannot test a map. */
+/** The sets of each family. `frontends` has those that admit any source. */
 export const SETS = { IPv4: setsOf('IPv4'), IPv6: setsOf('IPv6') };
 export const ALL_SETS: readonly SetSpec[] = FAMILIES.flatMap((each) => Object.values(SETS[each]));
 
@@ -77,9 +77,13 @@ export function chainsOf({ masqueradeBit, afterHostNat }: RulesetOptions): Chain
       name: 'output',
       base: { hook: HOOKS.output, priority },
       // A tunnel's outer packet inherits the tag of the socket inside it.
-      rules: forEachFrontend((family) => [nft.isIn(SETS[family].frontends.name), ...applyTag]).map(
-        (rule) => [...isTagged, ...rule],
-      ),
+      rules: [
+        ...forEachFrontend((family) => [nft.isIn(SETS[family].frontends.name)]),
+        ...FAMILIES.map((family) => [
+          ...loadFrontendAndSource(family),
+          nft.isIn(SETS[family].sourceRanges.name),
+        ]),
+      ].map((isFrontend) => [...isTagged, ...isFrontend, ...applyTag]),
     },
     fallbackChain('prerouting-fallback', HOOKS.prerouting, 'forwarded'),
     fallbackChain('output-fallback', HOOKS.output, 'node'),
@@ -120,21 +124,12 @@ function translateRules(mark: number): Rule[] {
 
 /** The index stays at n with a chance of one in n + 1, or steps down: so all are equally likely. */
 function pickRules(): Rule[] {
-  const sourceRules = FAMILIES.map((family) => {
-    const { bytes, protocolAt, sourceAt } = IP[family];
-    const words = bytes / 4;
-    return [
-      ...priorityHas(FALLBACK_CHECKS_SOURCE, FALLBACK_CHECKS_SOURCE),
-      ...isFamily(family),
-      loadDestination(family),
-      // Not `meta l4proto`: nft 1.0 cannot load that again in front of a set of ranges.
-      nft.loadPayload('network', protocolAt, 1, words),
-      loadPort(words + 1),
-      nft.loadPayload('network', sourceAt, bytes, words + 2),
-      nft.isNotIn(SETS[family].sourceRanges.name),
-      nft.drop(),
-    ];
-  });
+  const sourceRules = FAMILIES.map((family) => [
+    ...priorityHas(FALLBACK_CHECKS_SOURCE, FALLBACK_CHECKS_SOURCE),
+    ...loadFrontendAndSource(family),
+    nft.isNotIn(SETS[family].sourceRanges.name),
+    nft.drop(),
+  ]);
   const steps = [];
   for (let index = FALLBACK_INDEX_MASK; index > 0; index--) {
     steps.push([
@@ -159,6 +154,19 @@ function forEachFrontend(rest: (family: Family) => Rule): Rule[] {
       [...isFamily(family), ...isNodePortIP, address, nft.bitwise(Buffer.alloc(bytes)), ...tail],
     ];
   });
+}
+
+function loadFrontendAndSource(family: Family): Rule {
+  const { bytes, protocolAt, sourceAt } = IP[family];
+  const words = bytes / 4;
+  return [
+    ...isFamily(family),
+    loadDestination(family),
+    // Not `meta l4proto`: nft 1.0 cannot load that again in front of a set of ranges.
+    nft.loadPayload('network', protocolAt, 1, words),
+    loadPort(words + 1),
+    nft.loadPayload('network', sourceAt, bytes, words + 2),
+  ];
 }
 
 function isFamily(family: Family): Rule {

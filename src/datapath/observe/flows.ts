@@ -57,13 +57,25 @@ async function* readRows<T>(
     const now = process.hrtime.bigint();
     for (const { key, value } of batch) {
       const { id, backend, wireSource } = fieldOf(value, connection);
-      const conversation = conversationOf(tupleCodec.read(key, 0), backend, names.of(id));
+      const isObserved = (fieldOf(value, flags) & FlowFlags.NETFILTER) !== 0;
+      const asked = isObserved && {
+        destination: wireSource,
+        destinationPort: fieldOf(value, innerPort),
+      };
+      const conversation = conversationOf(
+        { ...tupleCodec.read(key, 0), ...asked },
+        backend,
+        names.of(id),
+      );
       if (isProbe(id) || !matches(filter, conversation)) continue;
 
       const { client } = conversation;
       const source = fieldOf(value, wirePort)
         ? { address: wireSource, port: fieldOf(value, wirePort) }
-        : { address: client.address, port: fieldOf(value, innerPort) || client.port };
+        : {
+            address: client.address,
+            port: (!isObserved && fieldOf(value, innerPort)) || client.port,
+          };
       const row = Object.assign(conversation, {
         seenAs:
           source.address === client.address && source.port === client.port ? undefined : source,

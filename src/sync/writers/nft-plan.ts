@@ -122,8 +122,8 @@ export function fallbackElements(port: NatPort): NatElement[] {
     if (!isWhole(frontend.value)) continue;
     const key = frontendField(frontend.address, frontend.protocol, frontend.port);
     const { kind } = frontend.value;
+    if (!isGuarded(port, kind)) elements.push({ set: sets.frontends, key, value: '' });
     elements.push(
-      { set: sets.frontends, key, value: '' },
       { set: sets.node, key, value: tagField(fallbackTag(port, kind, 'node')) },
       { set: sets.forwarded, key, value: tagField(fallbackTag(port, kind, 'forwarded')) },
     );
@@ -154,6 +154,10 @@ export function rangesOf(cache: MapCache, id: PortId): Cidr[] {
     ({ address, length }) =>
       !ranges.some((other) => other.length < length && cidrContains(other, address)),
   );
+}
+
+function isGuarded({ record }: NatPort, kind: FrontendKind): boolean {
+  return kind === 'LoadBalancer' && record.guarded;
 }
 
 function backendElement(family: Family, tag: number, { address, port }: Target): NatElement {
@@ -209,7 +213,7 @@ function fallbackTag(port: NatPort, kind: FrontendKind, origin: 'node' | 'forwar
   return (
     tagOf(fallback.tagId) +
     (masquerades ? TagBits.MASQUERADE : 0) +
-    (kind === 'LoadBalancer' && record.guarded ? FALLBACK_CHECKS_SOURCE : 0) +
+    (isGuarded(port, kind) ? FALLBACK_CHECKS_SOURCE : 0) +
     (fallback.backends.length - 1)
   );
 }

@@ -14,7 +14,7 @@ export interface Page {
 /** The Service tables in the kernel. */
 export interface ServiceTables {
   capacity(): Counts;
-  /** Replaces the tables that are too small for `need`. Nothing may be written meanwhile. */
+  /** Replaces the tables that are too small for `need`. Those may not be written meanwhile. */
   grow(need: Counts): Promise<void>;
   /** If this throws, some of the batch may have been written. */
   write(batch: Batch): void;

@@ -1,0 +1,188 @@
+// `--nat=netfilter`: BPF selects the backend, and one nftables table translates.
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { everyWay, metric, webWithClients, withoutLoss, withPins } from '../lab/agent.ts';
+import { eventually, Lab, waitFor } from '../lab/index.ts';
+
+const NETFILTER = ['--nat=netfilter'];
+const lab = await Lab.start({ source: 'manifests', flags: NETFILTER });
+const clients = await webWithClients(lab);
+const { pod, node, outsider, web } = clients;
+const agent = node.holdfast;
+const [one, two] = await Promise.all([lab.addPod('one', node), lab.addPod('two', lab.nodes[1])]);
+
+const clusterIPs = (service) => everyWay((...way) => service.clusterIP(...way));
+const balancers = (service) => everyWay((...way) => service.loadBalancer(...way));
+const listTable = () => node.run(['nft', 'list', 'table', 'inet', 'holdfast']);
+/** The order of a set's elements depends on a seed of the kernel's. */
+const contentsOf = (listing) =>
+  listing
+    .split(/[\s,{}]+/)
+    .sort()
+    .join(' ');
+const json = async (...command) => JSON.parse((await agent.cli(...command, '--json')).stdout);
+
+async function addRules(t, chains) {
+  await node.nft(`table inet guest {\n${chains}\n}`);
+  t.after(() => node.nft('delete table inet guest'));
+}
+
+/** The distinct results of several probes of each target. */
+async function reach(from, targets, options = {}) {
+  const results = await Promise.all(targets.map((target) => from.survey(target, 24, options)));
+  return [...new Set(results.flat())].sort();
+}
+
+test('the firewall sees the frontend and the DNAT state of every kind of client', async (t) => {
+  const onlyTranslated = 'meta l4proto { tcp, udp } th dport 8080 ct status ! dnat drop';
+  await addRules(
+    t,
+    `
+    chain forward { type filter hook forward priority 0; ${onlyTranslated}; }
+    chain output { type filter hook output priority 0; ${onlyTranslated}; }`,
+  );
+  assert.deepEqual(await reach(pod, clusterIPs(web)), ['far', 'near']);
+  assert.deepEqual(await reach(outsider, balancers(web)), ['far', 'near']);
+  for (const options of [{}, { unconnected: true }]) {
+    assert.deepEqual(await reach(node, clusterIPs(web), options), ['far', 'near']);
+  }
+  const bound = { localAddress: node.address.IPv4 };
+  assert.deepEqual(await reach(node, [web.clusterIP('TCP'), web.clusterIP('UDP')], bound), [
+    'far',
+    'near',
+  ]);
+
+  await node.nft(`
+    add rule inet guest forward ct original ip daddr ${web.clusterIPs.IPv4} drop
+    add rule inet guest output ct original ip daddr ${web.clusterIPs.IPv4} drop`);
+  const denied = [
+    [pod, 'TCP', {}],
+    [node, 'TCP', {}],
+    [node, 'UDP', { unconnected: true }],
+  ];
+  for (const [from, protocol, options] of denied) {
+    const { verdict } = await from.probe(web.clusterIP(protocol), { ...options, timeoutMs: 300 });
+    assert.equal(verdict, 'dropped');
+  }
+});
+
+test('BPF still selects: schedulers and affinity hold for pods and for the node', async () => {
+  const annotations = { 'holdfast.io/algorithm': 'round-robin' };
+  const turns = await lab.expose('turns', { backends: [one, two], annotations });
+  const sticky = await lab.expose('sticky', {
+    backends: [one, two],
+    sessionAffinity: 'ClientIP',
+    loadBalancerSourceRanges: ['0.0.0.0/1', '128.0.0.0/1'],
+  });
+  for (const from of [pod, node]) {
+    for (const [protocol, unconnected] of [['TCP'], ['UDP'], ['UDP', true]]) {
+      const order = [];
+      for (let i = 0; i < 6; i++)
+        order.push((await from.probe(turns.clusterIP(protocol), { unconnected })).backend);
+      assert.ok(
+        order.every((each, i) => each && each !== order[i - 1]),
+        `${from.name} reached ${order}`,
+      );
+
+      const { backend } = await from.probe(sticky.clusterIP(protocol));
+      const targets = [sticky.clusterIP(protocol), sticky.loadBalancer(protocol)];
+      assert.deepEqual(await reach(from, targets, { unconnected }), [backend]);
+    }
+  }
+});
+
+test('a packet that has lost its tag is served, within the source ranges', async (t) => {
+  const guarded = await lab.expose('guarded', {
+    backends: [one, two],
+    loadBalancerSourceRanges: [`${outsider.address.IPv4}/32`, `${outsider.address.IPv6}/128`],
+  });
+  const empty = await lab.expose('empty');
+  await addRules(
+    t,
+    'chain early { type filter hook prerouting priority mangle; meta priority set "1:10"; }',
+  );
+  assert.deepEqual(await reach(pod, clusterIPs(guarded)), ['one', 'two']);
+  assert.deepEqual(await reach(outsider, balancers(guarded)), ['one', 'two']);
+  for (const from of [pod, node]) {
+    assert.deepEqual(await reach(from, balancers(guarded), { timeoutMs: 300 }), ['dropped']);
+  }
+  assert.equal((await pod.probe(empty.clusterIP())).verdict, 'refused');
+});
+
+test('UDP flows of every kind leave a removed backend', async () => {
+  const moving = await lab.expose('moving', { backends: [one] });
+  const flows = await Promise.all([
+    pod.connect(moving.clusterIP('UDP')),
+    outsider.connect(moving.nodePort(node, 'UDP', 'IPv6')),
+    node.connect(moving.clusterIP('UDP')),
+    node.connect(moving.nodePort(node, 'UDP')),
+    node.connect(moving.clusterIP('UDP', 'IPv6'), { unconnected: true }),
+  ]);
+  assert.deepEqual(new Set(flows.map(({ first }) => first.backend)), new Set(['one']));
+  await moving.update({ backends: [two] });
+  for (const flow of flows) {
+    await eventually(async () =>
+      assert.equal((await flow.request({ timeoutMs: 300 })).backend, 'two'),
+    );
+  }
+});
+
+test('flow list and top show what netfilter translates', async () => {
+  const shown = await lab.expose('shown', { backends: [two] });
+  const held = await Promise.all([pod, node].map((from) => from.connect(shown.clusterIP())));
+  const flows = await json('flow', 'list', '--service=shown');
+  assert.deepEqual(
+    flows.map(({ frontend, backend, state }) => [frontend.address, backend.address, state]),
+    held.map(() => [shown.clusterIPs.IPv4, two.address.IPv4, 'established']),
+  );
+  const { stdout } = await agent.cli('top', '--count=1', '--interval=100ms', '--service=shown');
+  assert.match(stdout, /shown/);
+});
+
+test('the table is restored whatever is done to it', async () => {
+  const whole = await listTable();
+  const saved = await node.run(['nft', 'list', 'ruleset']);
+  const damages = [
+    'delete table inet holdfast',
+    'flush chain inet holdfast translate',
+    'insert rule inet holdfast prerouting accept',
+    'add table inet holdfast { flags dormant; }',
+    'add chain inet holdfast prerouting { policy drop; }',
+    'add chain inet holdfast wall { type filter hook forward priority 0; policy drop; }',
+    'flush map inet holdfast backends-ipv4',
+    `add element inet holdfast node-fallback-ipv4 { ${one.address.IPv4} . tcp . 8080 : e000:10 }`,
+    'add element inet holdfast source-ranges-ipv4 { 192.0.2.200 . tcp . 80 . 0.0.0.0/0 }',
+    'delete table inet holdfast\nadd table inet holdfast\nadd set inet holdfast backends-ipv4 { type mark; }',
+    `flush ruleset\n${saved}`,
+  ];
+  for (const damage of damages) {
+    const repairs = await metric(node, 'holdfast_nat_table_repairs_total');
+    await node.nft(damage);
+    await waitFor(
+      `a repair after ${damage.slice(0, 60)}`,
+      async () => (await metric(node, 'holdfast_nat_table_repairs_total')) > repairs,
+    );
+    assert.equal(contentsOf(await listTable()), contentsOf(whole), damage);
+  }
+  assert.deepEqual(await reach(pod, clusterIPs(web)), ['far', 'near']);
+});
+
+test('restarts and switches of mode lose nothing', async () => {
+  const before = await listTable();
+  await withoutLoss(clients, web, () => agent.restart('SIGKILL'));
+  const withoutProbes = (listing) => contentsOf(listing.replace(/(127\.0\.0\.1|::1) \. \d+/g, ''));
+  assert.equal(withoutProbes(await listTable()), withoutProbes(before));
+
+  await withoutLoss(clients, web, async () => {
+    for (const mode of ['bpf', 'netfilter']) {
+      await agent.stop();
+      await agent.start([`--nat=${mode}`]);
+      assert.equal((await agent.nat()).mode, mode);
+      assert.equal((await listTable()).includes('elements'), mode === 'netfilter');
+      assert.equal(
+        (await withPins(node, ({ tags }) => tags.dump())).length > 0,
+        mode === 'netfilter',
+      );
+    }
+  });
+});
