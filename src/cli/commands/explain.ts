@@ -46,8 +46,8 @@ export default defineCommand({
   },
   args: [{ name: 'ADDR:PORT|NAMESPACE/NAME[:PORT]' }],
   details: `Run it on the node that the connection enters by: for a pod, the pod's own node. Exits with 1 unless
-the connection would be forwarded and the kernel's maps agree. A Service stands for its ClusterIP. Its
-port is a name or a number, and may be left out if it has only one.
+the connection would be forwarded and the kernel's maps agree. A Service stands for its ClusterIP.
+Its port is a name or a number, and may be left out if it has only one.
 
 Examples:
   holdfast explain kube-system/kube-dns:dns
