@@ -8,7 +8,8 @@ BUILD_PACKAGES='clang-19 cmake g++ libbpf-dev llvm-19 make'
 DEMO_PACKAGES='bpftool conntrack ethtool iproute2 nftables procps util-linux'
 TEST_PACKAGES='clang-format-19 clang-tidy-19 containernetworking-plugins etcd-server
   ipset iptables openssl socat'
-FULL_PACKAGES='buildah busybox-static git ipvsadm kmod mmdebstrap qemu-system-x86 systemd xz-utils'
+FULL_PACKAGES='buildah busybox-static dbus-daemon gir1.2-glib-2.0 git ipvsadm kmod mmdebstrap
+  python3-dbus python3-gi qemu-system-x86 systemd xz-utils'
 # Debian's containerd would displace Docker's.
 command -v containerd >/dev/null || FULL_PACKAGES="$FULL_PACKAGES containerd runc"
 
@@ -77,5 +78,6 @@ case $use in
   *) fail "Usage: $0 [demo|test|full]" ;;
 esac
 [ "$use" = demo ] || install_tools
+[ "$use" != full ] || sh test/lab/firewalls/unpack.sh "$PWD/.cache/firewalls"
 install_node_modules
 npm run --silent build

@@ -145,12 +145,14 @@ export class Lab {
 
   /** Wipes out every node's proxy and starts another. For a live change, use the nodes' own. */
   async useProxy(kind: ProxyKind, flags?: readonly string[]): Promise<void> {
-    await Promise.all(
-      this.nodes.map(async (node) => {
-        await node.useProxy(kind, flags);
-        if (node.kubeProxy.running) await NETWORK_STYLES[this.network].resync?.(node);
-      }),
-    );
+    await Promise.all(this.nodes.map((node) => node.useProxy(kind, flags)));
+    if (this.nodes.some((node) => node.kubeProxy.running)) await this.resyncNetwork();
+  }
+
+  /** Has the CNI put its rules back in their places. */
+  async resyncNetwork(): Promise<void> {
+    const style = NETWORK_STYLES[this.network];
+    await Promise.all(this.nodes.map(async (node) => style.resync?.(node)));
   }
 
   /** Has the network's policy engine enforce a NetworkPolicy on the pod. */

@@ -3,8 +3,6 @@
 import type { Family } from '../../../src/net/address.ts';
 import { chains, lines, type Tables } from '../iptables.ts';
 
-export type Encapsulation = 'none' | 'vxlan' | 'ipip';
-
 export const VXLAN_PORT = 4789;
 export const SET_ACCEPTED = '-j MARK --set-xmark 0x10000/0x10000';
 export const ACCEPTED = '-m mark --mark 0x10000/0x10000';
@@ -28,15 +26,10 @@ function hooks(table: keyof typeof HOOKS): string {
   return lines(HOOKS[table], (hook) => `:cali-${hook} -\n-I ${hook} -j cali-${hook}`);
 }
 
-/** What every node has. `tunnel` is the device that encapsulates this family, if one does. */
-export function staticChains(
-  family: Family,
-  encapsulation: Encapsulation,
-  tunnel: string | undefined,
-): Tables {
+/** What every node has. `tunnel` is this family's VXLAN device, if it has one. */
+export function staticChains(family: Family, tunnel: string | undefined): Tables {
   const ifTunnel = (rules: string): string => (tunnel ? rules : '');
-  const ifVxlan = (rules: string): string => (encapsulation === 'vxlan' ? rules : '');
-  const outer = encapsulation === 'vxlan' ? `-p udp -m multiport --dports ${VXLAN_PORT}` : '-p 4';
+  const outer = `-p udp -m multiport --dports ${VXLAN_PORT}`;
   const routerIcmp = family === 'IPv6' ? [130, 131, 132, 133, 135, 136] : [];
   const hostEndpoints = chains('cali-from-host-endpoint', 'cali-to-host-endpoint');
   return {
@@ -45,7 +38,7 @@ export function staticChains(
       ${chains('cali-rpf-skip')}
       ${hooks('raw')}
       -A cali-PREROUTING ${CLEAR_MARKS}
-      ${ifVxlan(`-A cali-PREROUTING -p udp --dport ${VXLAN_PORT} -j NOTRACK`)}
+      ${ifTunnel(`-A cali-PREROUTING -p udp --dport ${VXLAN_PORT} -j NOTRACK`)}
       -A cali-PREROUTING -i cali+ -j MARK --set-xmark ${FROM_WORKLOAD}
       -A cali-PREROUTING -m mark --mark ${FROM_WORKLOAD} -j cali-rpf-skip
       -A cali-PREROUTING -m mark --mark ${FROM_WORKLOAD} -m rpfilter --validmark --invert -j DROP
@@ -53,7 +46,7 @@ export function staticChains(
       -A cali-PREROUTING ${ACCEPTED} -j ACCEPT
       -A cali-OUTPUT ${CLEAR_MARKS}
       -A cali-OUTPUT -j cali-to-host-endpoint
-      ${ifVxlan(`-A cali-OUTPUT -p udp --dport ${VXLAN_PORT} -j NOTRACK`)}
+      ${ifTunnel(`-A cali-OUTPUT -p udp --dport ${VXLAN_PORT} -j NOTRACK`)}
       -A cali-OUTPUT ${ACCEPTED} -j ACCEPT`,
 
     mangle: `
@@ -89,7 +82,7 @@ export function staticChains(
       -A FORWARD ${SET_ACCEPTED}
 
       ${ifTunnel(`
-        -A cali-INPUT ${outer} ${inSet('all-hosts-net', family, 'src')} -m addrtype --dst-type LOCAL -j ACCEPT
+        -A cali-INPUT ${outer} ${inSet('all-vxlan-net', family, 'src')} -m addrtype --dst-type LOCAL -j ACCEPT
         -A cali-INPUT ${outer} -m addrtype --dst-type LOCAL -j DROP`)}
       -A cali-INPUT -i cali+ -g cali-wl-to-host
       -A cali-INPUT ${ACCEPTED} -j ACCEPT
@@ -113,7 +106,7 @@ export function staticChains(
 
       -A cali-OUTPUT ${ACCEPTED} -j ACCEPT
       -A cali-OUTPUT -o cali+ -j RETURN
-      ${ifTunnel(`-A cali-OUTPUT ${outer} -m addrtype --src-type LOCAL ${inSet('all-hosts-net', family, 'dst')} -j ACCEPT`)}
+      ${ifTunnel(`-A cali-OUTPUT ${outer} -m addrtype --src-type LOCAL ${inSet('all-vxlan-net', family, 'dst')} -j ACCEPT`)}
       -A cali-OUTPUT ${CLEAR_MARKS}
       -A cali-OUTPUT -m conntrack ! --ctstate DNAT -j cali-to-host-endpoint
       -A cali-OUTPUT ${ACCEPTED} -j ACCEPT`,

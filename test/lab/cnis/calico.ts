@@ -5,14 +5,15 @@ import { addToSet, iptables, lines, moveToTop } from '../iptables.ts';
 import { attachRouted } from '../networks/routed.ts';
 import { joinDirectly, type NetworkPolicy, type NetworkStyle } from '../networks/style.ts';
 import type { Pod } from '../node.ts';
-import { type Encapsulation, endpointChain, HOOKS, inSet, policyChain } from './calico-rules.ts';
+import { endpointChain, HOOKS, inSet, policyChain } from './calico-rules.ts';
 import { setName, staticChains, VXLAN_PORT } from './calico-rules.ts';
-import { ipipOverlay, type Overlay, vxlanOverlay } from './overlay.ts';
+import { type Overlay, vxlanOverlay } from './overlay.ts';
+
+type Encapsulation = 'none' | 'vxlan';
 
 const OVERLAYS: Record<Encapsulation, Overlay> = {
-  none: { mtu: 1500, devices: {}, setUp: () => Promise.resolve(), join: joinDirectly },
+  none: { mtu: 1500, setUp: () => Promise.resolve(), join: joinDirectly },
   vxlan: vxlanOverlay({ IPv4: 'vxlan.calico', IPv6: 'vxlan-v6.calico' }, 4096, VXLAN_PORT),
-  ipip: ipipOverlay,
 };
 
 const NO_TUNNELS = [`-p udp -m multiport --dports ${VXLAN_PORT} -j DROP`, '-p 4 -j DROP'];
@@ -36,15 +37,13 @@ export function calico(encapsulation: Encapsulation): NetworkStyle {
       await node.ip(...both(node.podCidrs).map((block) => `route add blackhole ${block}`));
       await addToSet(node, setName('all-ipam-pools'), [CLUSTER_CIDRS]);
       await addToSet(node, setName('masq-ipam-pools'), [CLUSTER_CIDRS]);
-      await addToSet(node, setName('all-hosts-net'), [node.address]);
-      await iptables(node, (family) =>
-        staticChains(family, encapsulation, overlay.devices[family]),
-      );
+      await addToSet(node, setName('all-vxlan-net'), [node.address]);
+      await iptables(node, (family) => staticChains(family, overlay.devices?.[family]));
     },
 
     async join(node, peer) {
       await overlay.join(node, peer);
-      await addToSet(node, setName('all-hosts-net'), [peer.address]);
+      await addToSet(node, setName('all-vxlan-net'), [peer.address]);
     },
 
     async attach(pod) {

@@ -5,6 +5,7 @@ import { chains, iptables } from '../iptables.ts';
 import { bridgeNetfilter } from '../links.ts';
 import { cniPlugin } from '../networks/cni.ts';
 import type { NetworkStyle } from '../networks/style.ts';
+import type { LabNode } from '../node.ts';
 import { vxlanOverlay } from './overlay.ts';
 
 export const FLANNEL_PORT = 8472;
@@ -18,10 +19,23 @@ export const flannel: NetworkStyle = {
   async setUp(node) {
     await node.sysctl(bridgeNetfilter(true));
     await overlay.setUp(node);
-    await iptables(node, (family) => {
-      const [cluster, own] = [CLUSTER_CIDRS[family], node.podCidrs[family]];
-      return {
-        nat: `
+    await ensureRules(node);
+  },
+
+  async join(node, peer) {
+    await overlay.join(node, peer);
+  },
+
+  resync: ensureRules,
+};
+
+/** flannel puts its rules back every few seconds, as it must after firewalld has flushed them. */
+async function ensureRules(node: LabNode): Promise<void> {
+  if ((await node.run(['iptables-save'])).includes('-j FLANNEL-POSTRTG')) return;
+  await iptables(node, (family) => {
+    const [cluster, own] = [CLUSTER_CIDRS[family], node.podCidrs[family]];
+    return {
+      nat: `
           ${chains('FLANNEL-POSTRTG')}
           -A POSTROUTING -j FLANNEL-POSTRTG
           -A FLANNEL-POSTRTG -m mark --mark 0x4000/0x4000 -j RETURN
@@ -30,16 +44,11 @@ export const flannel: NetworkStyle = {
           -A FLANNEL-POSTRTG ! -s ${cluster} -d ${own} -j RETURN
           -A FLANNEL-POSTRTG -s ${cluster} ! -d ${MULTICAST[family]} -j MASQUERADE --random-fully
           -A FLANNEL-POSTRTG ! -s ${cluster} -d ${cluster} -j MASQUERADE --random-fully`,
-        filter: `
+      filter: `
           ${chains('FLANNEL-FWD')}
           -A FORWARD -j FLANNEL-FWD
           -A FLANNEL-FWD -s ${cluster} -j ACCEPT
           -A FLANNEL-FWD -d ${cluster} -j ACCEPT`,
-      };
-    });
-  },
-
-  async join(node, peer) {
-    await overlay.join(node, peer);
-  },
-};
+    };
+  });
+}

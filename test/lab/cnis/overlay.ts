@@ -5,8 +5,8 @@ import type { LabNode } from '../node.ts';
 export interface Overlay {
   /** The pods' MTU. */
   readonly mtu: number;
-  /** The device that carries each family, if it is encapsulated. */
-  readonly devices: Partial<PerFamily<string>>;
+  /** The tunnel device of each family. */
+  readonly devices?: PerFamily<string>;
   setUp(node: LabNode): Promise<unknown>;
   join(node: LabNode, peer: LabNode): Promise<unknown>;
 }
@@ -42,16 +42,3 @@ export function vxlanOverlay(devices: PerFamily<string>, id: number, port: numbe
     },
   };
 }
-
-/** IPv4 goes through the kernel's own `tunl0`, and IPv6 is routed. It needs the ipip module. */
-export const ipipOverlay: Overlay = {
-  mtu: 1480,
-  devices: { IPv4: 'tunl0' },
-  setUp: (node) =>
-    node.ip('link set tunl0 mtu 1480 up', `address add ${tunnelAddress(node).IPv4} dev tunl0`),
-  join: (node, peer) =>
-    node.ip(
-      `route add ${peer.podCidrs.IPv4} via ${peer.address.IPv4} dev tunl0 onlink`,
-      `route add ${peer.podCidrs.IPv6} via ${peer.address.IPv6}`,
-    ),
-};

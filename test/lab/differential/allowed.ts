@@ -1,7 +1,8 @@
 import type { Sighting } from './observe.ts';
 import type { Case, Scene } from './scene.ts';
+import type { Row } from './table.ts';
 
-export interface Difference extends Case {
+export interface Difference extends Case, Partial<Pick<Row, 'policy' | 'place'>> {
   readonly scene: Scene;
   readonly kubeProxy: Sighting;
   readonly holdfast: Sighting;
@@ -12,6 +13,7 @@ export const ALLOWED_DIFFERENCES = [
   refusesNodeWithoutEndpoints,
   ignoresUnservedLoopback,
   answersWithinBridge,
+  failsAheadOfCalico,
 ];
 
 /** In iptables mode kube-proxy lets these packets out untranslated; in nftables mode it refuses. */
@@ -44,5 +46,21 @@ function answersWithinBridge({ scene, origin, kubeProxy, holdfast }: Difference)
     kubeProxy.verdict === 'dropped' &&
     holdfast.backend === 'local' &&
     holdfast.source === 'pod'
+  );
+}
+
+/**
+ * A Service with no usable endpoint fails either way. In iptables mode Calico's verdict comes before
+ * kube-proxy's reject or drop, and so decides how. Holdfast's comes first, as in nftables mode.
+ */
+function failsAheadOfCalico({ scene, policy, place, kubeProxy, holdfast }: Difference): boolean {
+  const noEndpoint =
+    place === 'nowhere' || (policy !== 'cluster' && place?.startsWith('local') === false);
+  return (
+    scene.lab.network.startsWith('calico') &&
+    scene.node.kubeProxy.mode === 'iptables' &&
+    noEndpoint &&
+    kubeProxy.verdict !== 'answered' &&
+    holdfast.verdict === (place === 'nowhere' ? 'refused' : 'dropped')
   );
 }

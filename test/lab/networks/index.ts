@@ -26,7 +26,6 @@ const PLAIN = {
 const CNIS = {
   calico: calico('none'),
   'calico-vxlan': calico('vxlan'),
-  'calico-ipip': calico('ipip'),
   'aws-vpc': awsVpc,
   flannel,
   k3s,

@@ -13,7 +13,7 @@ export interface NetworkStyle {
   attach(pod: Pod): Promise<void>;
   /** Enforces a NetworkPolicy on the pod. Only a CNI with a policy engine has this. */
   isolate?(pod: Pod, policy: NetworkPolicy): Promise<void>;
-  /** What the CNI's agent does on finding that kube-proxy has put rules ahead of its own. */
+  /** What the CNI's agent does on finding that another program has moved or removed its rules. */
   resync?(node: LabNode): Promise<void>;
 }
 
