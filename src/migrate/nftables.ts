@@ -213,8 +213,6 @@ function keepNatTable(family: string): Buffer[] {
   ];
 }
 
-export const NFT_FAMILIES = { IPv4: 'ip', IPv6: 'ip6' } as const;
-
 export function removeKeepNatTables(tables: readonly NftTable[]): Promise<void> {
   const ours = tables.filter(({ name }) => name === KEEP_NAT_TABLE);
   if (ours.length > 0) commitNftables(ours.map((table) => change(NFT.DELTABLE, table)));

@@ -10,6 +10,7 @@ export const PROTOCOL_NUMBERS: Readonly<Record<Protocol, number>> = { TCP: 6, UD
 export type Address = string;
 
 export const ADDRESS_BYTES = 16;
+const MEMOIZED_ADDRESSES = 1024;
 const IPV4_OFFSET = 12;
 const DIGIT_ZERO = '0'.charCodeAt(0);
 const IPV4_MAPPED_PREFIX = Buffer.from('00000000000000000000ffff', 'hex');
@@ -38,11 +39,7 @@ export function writeAddress(address: Address, target: Buffer, offset = 0): void
     target.writeUInt32BE(ipv4Number(address), offset + IPV4_OFFSET);
     return;
   }
-  const [head = [], tail = []] = address.split('::').map((half) => (half ? half.split(':') : []));
-  const gap = Array<string>(8 - head.length - tail.length).fill('0');
-  [...head, ...gap, ...tail].forEach((group, index) => {
-    target.writeUInt16BE(parseInt(group, 16), offset + 2 * index);
-  });
+  target.set(ipv6Bytes(address), offset);
 }
 
 export function addressBytes(address: Address): Buffer {
@@ -61,10 +58,33 @@ export function readAddress(source: Buffer, offset = 0): Address {
       return `${quad >>> 24}.${(quad >>> 16) & 255}.${(quad >>> 8) & 255}.${quad & 255}`;
     }
   }
-  const bytes = source.subarray(offset, offset + ADDRESS_BYTES);
-  // The URL standard serialises IPv6 hosts in the form of RFC 5952.
-  return new URL(`http://[${groupsOf(bytes).join(':')}]`).hostname.slice(1, -1);
+  return formatIPv6(source.toString('latin1', offset, offset + ADDRESS_BYTES));
 }
+
+/** For conversions that are slow, and meet the same few addresses again and again. */
+function memoized<T>(convert: (key: string) => T): (key: string) => T {
+  const known = new Map<string, T>();
+  return (key) => {
+    let value = known.get(key);
+    if (value !== undefined) return value;
+    if (known.size >= MEMOIZED_ADDRESSES) known.clear();
+    known.set(key, (value = convert(key)));
+    return value;
+  };
+}
+
+const formatIPv6 = memoized((bytes): Address => {
+  const groups = groupsOf(Buffer.from(bytes, 'latin1'));
+  // The URL standard serialises IPv6 hosts in the form of RFC 5952.
+  return new URL(`http://[${groups.join(':')}]`).hostname.slice(1, -1);
+});
+
+const ipv6Bytes = memoized((address): Buffer => {
+  const [head = [], tail = []] = address.split('::').map((half) => (half ? half.split(':') : []));
+  const gap = Array<string>(8 - head.length - tail.length).fill('0');
+  const groups = [...head, ...gap, ...tail];
+  return Buffer.from(groups.map((group) => group.padStart(4, '0')).join(''), 'hex');
+});
 
 /** `10.0.0.1:80` or `[fd00::1]:80`. */
 export function joinHostPort(address: Address, port: number): string {

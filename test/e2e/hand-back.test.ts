@@ -1,42 +1,65 @@
 // Going back to kube-proxy on a live node, with every request counted.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { setTimeout as sleep } from 'node:timers/promises';
-import { Lab } from '../lab/index.ts';
+import { waitFor } from '../lab/index.ts';
 import { startKubeProxy } from '../lab/migration.ts';
+import { startScene, testHandBack, uninstall } from './hand-back/scene.ts';
 
-const lab = await Lab.start({ proxy: 'none', nodes: 1 });
-const remote = await lab.addPod('remote', lab.nodes[0]);
+const scene = await startScene();
+const { addNode, outsider, remote } = scene;
 
-test('uninstall loses no request from a port that an idle flow still has', async (t) => {
-  const node = await lab.addNode();
-  const { holdfast, kubeProxy } = node;
-  t.after(() => Promise.all([holdfast.kill(), kubeProxy.kill()]));
-  const pod = await lab.addPod(`client-${node.name}`, node);
-  const web = await lab.expose(`web-${node.name}`, { backends: [remote] });
-  await holdfast.start(['--conntrack-udp-timeout=10m']);
-  await startKubeProxy(node, 'nftables');
+for (const mode of ['iptables-nft', 'nftables'])
+  test(`to kube-proxy in ${mode} mode`, (t) => testHandBack(t, scene, mode));
 
-  const ports = Array.from({ length: 4000 }, (_, i) => 20_000 + i);
-  const ask = async (localPort) => {
-    const { verdict } = await pod.probe(web.clusterIP('UDP'), { localPort });
-    assert.equal(verdict, 'answered', `from port ${localPort}`);
-  };
-  for (const port of ports) await ask(port);
+/** A client that sends one request and then only reads, as a watch does. */
+async function startReader(host, { address, port }) {
+  const script = `const socket = net.connect(${port}, '${address}', () => socket.write('x\\n'));
+    socket.on('data', () => console.log('answered')).on('error', ({ code }) => console.log(code));`;
+  const reader = host.spawn([process.execPath, '--eval', script]);
+  await reader.waitForOutput(/answered/);
+  return reader;
+}
+
+test('with no kube-proxy, connections are reset at both ends, and counted', async (t) => {
+  const { node, pod, web, holdfast } = await addNode(t);
+  const readers = await Promise.all([
+    startReader(pod, web.clusterIP()),
+    startReader(outsider, web.nodePort(node, 'TCP', 'IPv6')),
+  ]);
+  const served = () => remote.run(['ss', '-Htn', 'state', 'established']);
+  const before = (await served()).split('\n').filter((line) => line.includes(pod.address.IPv4));
+  assert.equal(before.length, 1);
   await holdfast.stop();
 
-  // Each port is used once more, so some meet their old flow while only some hooks are gone.
-  const uninstall = node.spawn([
-    ...holdfast.program,
-    'uninstall',
-    `--bpf-root=${holdfast.bpfRoot}`,
-  ]);
-  let exit;
-  void uninstall.exited().then((result) => (exit = result));
-  for (const port of ports) {
-    if (exit) break;
-    await ask(port);
-    await sleep(5);
+  const result = await uninstall(node, '--force', '--drain-timeout=0s');
+  assert.equal(result.connectionsKept, 0);
+  assert.ok(result.connectionsCut >= 2, JSON.stringify(result));
+  for (const reader of readers) {
+    await reader.exited();
+    assert.match(reader.output(), /ECONNRESET/);
   }
-  assert.equal((await uninstall.exited()).status, 0, uninstall.output());
+  await waitFor('the backend to be told', async () => !(await served()).includes(pod.address.IPv4));
+});
+
+test("the node's connected UDP sockets go on, or are told that they cannot", async (t) => {
+  const { node, web, holdfast } = await addNode(t);
+  const { address, port } = web.clusterIP('UDP');
+  const script = `for (const name of ['busy', 'unused']) {
+      const socket = dgram.createSocket('udp4');
+      socket.on('error', () => console.log(name, 'failed'));
+      socket.on('message', (answer) => console.log(name, String(answer)));
+      socket.connect(${port}, '${address}', () => console.log(name, 'connected'));
+      if (name === 'busy') socket.on('connect', () => setInterval(() => socket.send('x'), 20));
+      process.on('SIGUSR2', () => socket.send('again', (error) => error && console.log(name, 'failed')));
+    }`;
+  const client = node.spawn([process.execPath, '--eval', script]);
+  await client.waitForOutput(/busy remote/);
+  await startKubeProxy(node, 'nftables');
+  await holdfast.stop();
+
+  assert.equal((await uninstall(node)).connectionsCut, 1);
+  client.child.kill('SIGUSR2');
+  await client.waitForOutput(/busy remote .* again/);
+  await client.waitForOutput(/unused failed/);
+  assert.doesNotMatch(client.output(), /busy failed/);
 });

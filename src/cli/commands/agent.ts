@@ -6,12 +6,13 @@ import { loadConfig } from '../../config/load.ts';
 import { keepKubeProxyConfig } from '../../config/pod.ts';
 import { watchConfigFile } from '../../config/watch-config.ts';
 import { HoldfastError, messageOf } from '../../errors.ts';
-import { recordStateDir, removeSnapshots } from '../../kube/snapshot/paths.ts';
+import { recordStateDir } from '../../kube/snapshot/paths.ts';
 import { configureLog, log } from '../../log.ts';
 import { VERSION } from '../../version.ts';
 import { defineCommand, type Invocation } from '../command.ts';
 import { exitWith } from '../exit.ts';
 import { print } from '../output.ts';
+import { clearStateDir } from '../state-dir.ts';
 
 export default defineCommand({
   flags: AGENT_FLAGS,
@@ -39,15 +40,15 @@ async function run({ flags, given }: Invocation<typeof AGENT_FLAGS>): Promise<vo
   if (flags['write-config-to']) return save(flags['write-config-to'], formatConfigFile(options));
   if (flags['init-only']) return tuneKernel(config.kernelTuning);
   if (flags.cleanup) {
-    const { handBack } = await import('../../migrate/hand-back.ts');
+    const { uninstall } = await import('../../migrate/uninstall.ts');
     const { bpfRoot } = config;
-    const result = await handBack({
+    const result = await uninstall({
       bpfRoot,
       force: true,
       drainTimeoutMs: 0,
       onProgress: log.info.bind(log),
     });
-    await removeSnapshots(config.stateDir);
+    await clearStateDir(config.stateDir);
     log.info(result, 'Cleaned up');
     return;
   }

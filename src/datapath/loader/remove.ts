@@ -12,21 +12,27 @@ import { type Manifest, requireThisNetns } from './generation.ts';
 import { exists, type PinFolder, readNote } from '../bpf/pins.ts';
 
 /** Known flows go on, and new ones are left to another proxy, until an agent starts. */
-export function startDraining({ settings }: Tables): void {
-  const current = settings.get(0);
-  if (current) settings.set(0, { ...current, flags: current.flags | SettingsFlags.DRAINING });
+export function startDraining(tables: Tables): void {
+  raiseFlag(tables, SettingsFlags.DRAINING);
 }
 
-/**
- * Call it between draining and removal. Hooks go one at a time, and those that are left would take
- * the other proxy's packets for clashes with an idle flow, and change their ports.
- */
+/** Every tc and XDP hook stops translating at one moment, which detaching them cannot do. */
+export function startBypass(tables: Tables): void {
+  raiseFlag(tables, SettingsFlags.BYPASS);
+}
+
+function raiseFlag({ settings }: Tables, flag: number): void {
+  const current = settings.get(0);
+  if (current) settings.set(0, { ...current, flags: current.flags | flag });
+}
+
+/** For a bypassed datapath, which must not resume flows that conntrack has taken over. */
 export async function forgetFlows({ flows: { map } }: Tables): Promise<void> {
   for await (const { keys } of map.batches()) map.delete(keys);
 }
 
-/** Removes every link, filter, route and pin of Holdfast's, whatever their layout. */
-export async function removeDatapath(folder: PinFolder): Promise<void> {
+/** Removes every link, filter and route of Holdfast's, whatever their layout. */
+export async function detachDatapath(folder: PinFolder): Promise<void> {
   const manifest = readNote(join(folder.current, 'manifest')) as Manifest | undefined;
   if (manifest?.netns !== undefined) requireThisNetns(folder, manifest);
   // If this is cut short, the next agent must not attach to tables that may be half gone.
@@ -39,7 +45,9 @@ export async function removeDatapath(folder: PinFolder): Promise<void> {
     for (const direction of DIRECTIONS) await removeFilter(index, direction);
   }
   await removeStandInRoutes();
+}
 
+export function removePins(folder: PinFolder): void {
   // Maps without their manifest would be taken for an unknown layout, so both go in one step.
   folder.discardStaging();
   if (exists(folder.current)) renameSync(folder.current, folder.staging);

@@ -1,18 +1,13 @@
-// Reads and writes conntrack entries over ctnetlink, many in one system call.
-import { type Address, familyOf, type Protocol, PROTOCOL_NUMBERS } from '../../net/address.ts';
-import { be16, be32, encode } from '../maps/codec.ts';
+// The ctnetlink messages that read and write conntrack entries. Nothing here has effects.
 import {
-  addressAttribute,
-  AF_INET,
-  AF_INET6,
-  attribute,
-  Attributes,
-  message,
-  nested,
-  NLM_F_CREATE,
-  NLM_F_EXCL,
-  NLM_F_REQUEST,
-} from './message.ts';
+  type Address,
+  familyOf,
+  type Protocol,
+  PROTOCOL_NUMBERS,
+  readAddress,
+} from '../../net/address.ts';
+import { findAttribute, MessageWriter } from './in-place.ts';
+import { AF_INET, AF_INET6, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST } from './message.ts';
 
 const IPCTNL_MSG = { NEW: 0x100, GET: 0x101, DELETE: 0x102 };
 const NFGENMSG_BYTES = 4;
@@ -31,7 +26,8 @@ const CTA = {
 };
 const CTA_TUPLE = { IP: 1, PROTO: 2, ZONE: 3 };
 const CTA_IP = { IPv4: { SRC: 1, DST: 2 }, IPv6: { SRC: 3, DST: 4 } };
-const CTA_PROTO = { NUM: 1, SRC_PORT: 2, DST_PORT: 3 };
+const CTA_PROTO_NUM = 1;
+const CTA_PORT = { SRC: 2, DST: 3 };
 const CTA_NAT = { IPv4: 1, PROTO: 3, IPv6: 4 };
 const CTA_PROTONAT_PORT_MIN = 1;
 const CTA_PROTOINFO = { TCP: 1, SCTP: 3 };
@@ -45,6 +41,7 @@ const CTA_TCP = {
 const CTA_SCTP = { STATE: 1, VTAG_ORIGINAL: 2, VTAG_REPLY: 3 };
 const TCP_FLAG = { WINDOW_SCALE: 1, SACK: 2, CLOSE_INIT: 4, LIBERAL: 8, UNACKNOWLEDGED: 16 };
 const LARGEST_WINDOW_SCALE = 14;
+const LABELS_BYTES = 16;
 const SCTP_ESTABLISHED = 4;
 const IPS_CONFIRMED = 1 << 3;
 
@@ -98,132 +95,120 @@ export function isSameTuple(a: Tuple, b: Tuple): boolean {
 
 /** Finds the entry that has this tuple in either direction. `parseEntry` reads the answer. */
 export function getEntry(tuple: Tuple): Buffer {
-  return request(IPCTNL_MSG.GET, 0, tuple, []);
+  return begin(IPCTNL_MSG.GET, 0, tuple).finish();
 }
 
 /** Deletes the entry that has this tuple in either direction. */
 export function deleteEntry(tuple: Tuple, only: { id?: number; zone?: number } = {}): Buffer {
-  return request(IPCTNL_MSG.DELETE, 0, tuple, [
-    ...(only.id === undefined ? [] : [number32(CTA.ID, only.id)]),
-    ...(only.zone === undefined ? [] : [number16(CTA.ZONE, only.zone)]),
-  ]);
+  begin(IPCTNL_MSG.DELETE, 0, tuple);
+  if (only.id !== undefined) writer.be32(CTA.ID, only.id);
+  if (only.zone !== undefined) writer.be16(CTA.ZONE, only.zone);
+  return writer.finish();
 }
 
 /** Fails with EEXIST if either tuple is taken. */
 export function createEntry(entry: NewEntry): Buffer {
-  const { original, reply, mark, labels } = entry;
-  return request(IPCTNL_MSG.NEW, NLM_F_CREATE | NLM_F_EXCL, original, [
-    // The kernel derives the real reply tuple from the two translations. Both are always given,
-    // since it would otherwise settle a clash by choosing another port.
-    tupleAttribute(CTA.TUPLE_REPLY, reverse(original), entry.replyZone),
-    natAttribute(CTA.NAT_DST, reply.source),
-    natAttribute(CTA.NAT_SRC, reply.destination),
-    number32(CTA.STATUS, entry.status | IPS_CONFIRMED),
-    number32(CTA.TIMEOUT, entry.timeoutSeconds),
-    ...(mark ? [number32(CTA.MARK, mark)] : []),
-    ...(labels ? [attribute(CTA.LABELS, labels)] : []),
-    ...protocolInfo(entry),
-  ]);
+  const { original, reply, mark, labels, tcpState, sctpTags } = entry;
+  begin(IPCTNL_MSG.NEW, NLM_F_CREATE | NLM_F_EXCL, original);
+  // The kernel derives the real reply tuple from the two translations. Both are always given,
+  // since it would otherwise settle a clash by choosing another port.
+  writeTuple(CTA.TUPLE_REPLY, reverse(original), entry.replyZone);
+  writeNat(CTA.NAT_DST, reply.source);
+  writeNat(CTA.NAT_SRC, reply.destination);
+  writer.be32(CTA.STATUS, entry.status | IPS_CONFIRMED).be32(CTA.TIMEOUT, entry.timeoutSeconds);
+  if (mark) writer.be32(CTA.MARK, mark);
+  if (labels) writer.bytes(CTA.LABELS, labels);
+  if (tcpState !== undefined) writeTcpState(tcpState);
+  if (sctpTags) {
+    writer.open(CTA.PROTOINFO).open(CTA_PROTOINFO.SCTP).u8(CTA_SCTP.STATE, SCTP_ESTABLISHED);
+    writer.be32(CTA_SCTP.VTAG_ORIGINAL, sctpTags.original);
+    writer.be32(CTA_SCTP.VTAG_REPLY, sctpTags.reply).close().close();
+  }
+  return writer.finish();
 }
 
 /** Also forgets any unacknowledged data, for which conntrack cuts the timeout to five minutes. */
 export function setTcpTimeout(tuple: Tuple, seconds: number): Buffer {
-  const info = nested(CTA_PROTOINFO.TCP, ...tcpFlags(0, TCP_FLAG.UNACKNOWLEDGED));
-  return request(IPCTNL_MSG.NEW, 0, tuple, [
-    number32(CTA.TIMEOUT, seconds),
-    nested(CTA.PROTOINFO, info),
-  ]);
+  begin(IPCTNL_MSG.NEW, 0, tuple).be32(CTA.TIMEOUT, seconds);
+  writer.open(CTA.PROTOINFO).open(CTA_PROTOINFO.TCP);
+  writeTcpFlags(0, TCP_FLAG.UNACKNOWLEDGED);
+  return writer.close().close().finish();
 }
 
 export function parseEntry(payload: Buffer, protocol: Protocol): FoundEntry {
-  const attributes = new Attributes(payload, NFGENMSG_BYTES);
+  const find = (...path: number[]): number | undefined =>
+    findAttribute(payload, NFGENMSG_BYTES, path);
+  const word = (type: number): number | undefined => {
+    const at = find(type);
+    return at && payload.readUInt32BE(at);
+  };
+  const endpoint = (tuple: number, end: 'SRC' | 'DST'): Endpoint => {
+    const family = payload[0] === AF_INET ? 'IPv4' : 'IPv6';
+    const at = find(tuple, CTA_TUPLE.IP, CTA_IP[family][end]) ?? 0;
+    const portAt = find(tuple, CTA_TUPLE.PROTO, CTA_PORT[end]);
+    return {
+      address:
+        family === 'IPv4'
+          ? `${payload[at]}.${payload[at + 1]}.${payload[at + 2]}.${payload[at + 3]}`
+          : readAddress(payload, at),
+      port: portAt ? payload.readUInt16BE(portAt) : 0,
+    };
+  };
+  const tuple = (type: number): Tuple => ({
+    protocol,
+    source: endpoint(type, 'SRC'),
+    destination: endpoint(type, 'DST'),
+  });
+  const stateAt = find(CTA.PROTOINFO, CTA_PROTOINFO.TCP, CTA_TCP.STATE);
+  const labelsAt = find(CTA.LABELS);
   return {
-    original: parseTuple(attributes.nested(CTA.TUPLE_ORIG), protocol),
-    reply: parseTuple(attributes.nested(CTA.TUPLE_REPLY), protocol),
-    id: attributes.bigEndian(CTA.ID) ?? 0,
-    status: attributes.bigEndian(CTA.STATUS) ?? 0,
-    mark: attributes.bigEndian(CTA.MARK),
-    labels: attributes.bytes(CTA.LABELS),
-    tcpState: attributes.nested(CTA.PROTOINFO).nested(CTA_PROTOINFO.TCP).bigEndian(CTA_TCP.STATE),
+    original: tuple(CTA.TUPLE_ORIG),
+    reply: tuple(CTA.TUPLE_REPLY),
+    id: word(CTA.ID) ?? 0,
+    status: word(CTA.STATUS) ?? 0,
+    mark: word(CTA.MARK),
+    labels: labelsAt ? payload.subarray(labelsAt, labelsAt + LABELS_BYTES) : undefined,
+    tcpState: stateAt && payload[stateAt],
   };
 }
 
-function parseTuple(tuple: Attributes, protocol: Protocol): Tuple {
-  const [addresses, ports] = [tuple.nested(CTA_TUPLE.IP), tuple.nested(CTA_TUPLE.PROTO)];
-  const endpoint = (end: 'SRC' | 'DST'): Endpoint => ({
-    address: addresses.address(CTA_IP.IPv4[end]) ?? addresses.address(CTA_IP.IPv6[end]) ?? '::',
-    port: ports.bigEndian(CTA_PROTO[`${end}_PORT`]) ?? 0,
-  });
-  return { protocol, source: endpoint('SRC'), destination: endpoint('DST') };
-}
+const writer = new MessageWriter();
 
-function request(type: number, flags: number, tuple: Tuple, attributes: Buffer[]): Buffer {
+function begin(type: number, flags: number, tuple: Tuple): MessageWriter {
   const family = familyOf(tuple.source.address) === 'IPv4' ? AF_INET : AF_INET6;
-  return message(type, NLM_F_REQUEST | flags, [
-    Buffer.from([family, 0, 0, 0]),
-    tupleAttribute(CTA.TUPLE_ORIG, tuple),
-    ...attributes,
-  ]);
+  writer.begin(type, NLM_F_REQUEST | flags, family);
+  writeTuple(CTA.TUPLE_ORIG, tuple);
+  return writer;
 }
 
-function tupleAttribute(type: number, tuple: Tuple, zone?: number): Buffer {
-  const { protocol, source, destination } = tuple;
+function writeTuple(type: number, { protocol, source, destination }: Tuple, zone?: number): void {
   const { SRC, DST } = CTA_IP[familyOf(source.address)];
-  return nested(
-    type,
-    nested(
-      CTA_TUPLE.IP,
-      addressAttribute(SRC, source.address),
-      addressAttribute(DST, destination.address),
-    ),
-    nested(
-      CTA_TUPLE.PROTO,
-      number8(CTA_PROTO.NUM, PROTOCOL_NUMBERS[protocol]),
-      number16(CTA_PROTO.SRC_PORT, source.port),
-      number16(CTA_PROTO.DST_PORT, destination.port),
-    ),
-    ...(zone === undefined ? [] : [number16(CTA_TUPLE.ZONE, zone)]),
-  );
+  writer.open(type);
+  writer.open(CTA_TUPLE.IP).address(SRC, source.address).address(DST, destination.address).close();
+  writer.open(CTA_TUPLE.PROTO).u8(CTA_PROTO_NUM, PROTOCOL_NUMBERS[protocol]);
+  writer.be16(CTA_PORT.SRC, source.port).be16(CTA_PORT.DST, destination.port).close();
+  if (zone !== undefined) writer.be16(CTA_TUPLE.ZONE, zone);
+  writer.close();
 }
 
-function natAttribute(type: number, { address, port }: Endpoint): Buffer {
-  return nested(
-    type,
-    addressAttribute(CTA_NAT[familyOf(address)], address),
-    nested(CTA_NAT.PROTO, number16(CTA_PROTONAT_PORT_MIN, port)),
-  );
+function writeNat(type: number, { address, port }: Endpoint): void {
+  writer.open(type).address(CTA_NAT[familyOf(address)], address);
+  writer.open(CTA_NAT.PROTO).be16(CTA_PROTONAT_PORT_MIN, port).close().close();
 }
 
-function protocolInfo({ tcpState, sctpTags }: NewEntry): Buffer[] {
-  if (sctpTags) {
-    const info = nested(
-      CTA_PROTOINFO.SCTP,
-      number8(CTA_SCTP.STATE, SCTP_ESTABLISHED),
-      number32(CTA_SCTP.VTAG_ORIGINAL, sctpTags.original),
-      number32(CTA_SCTP.VTAG_REPLY, sctpTags.reply),
-    );
-    return [nested(CTA.PROTOINFO, info)];
-  }
-  if (tcpState === undefined) return [];
-  // Conntrack missed the handshake, so it must not judge windows. With the largest scale it can
-  // still follow the sequence numbers. CLOSE_INIT lets a new SYN replace a closing entry.
-  const closing = tcpState === TcpState.ESTABLISHED ? 0 : TCP_FLAG.CLOSE_INIT;
+// Conntrack missed the handshake, so it must not judge windows. With the largest scale it can still
+// follow the sequence numbers. CLOSE_INIT lets a new SYN replace a closing entry.
+function writeTcpState(state: number): void {
+  const closing = state === TcpState.ESTABLISHED ? 0 : TCP_FLAG.CLOSE_INIT;
   const flags = TCP_FLAG.LIBERAL | TCP_FLAG.SACK | TCP_FLAG.WINDOW_SCALE | closing;
-  const info = nested(
-    CTA_PROTOINFO.TCP,
-    number8(CTA_TCP.STATE, tcpState),
-    number8(CTA_TCP.WSCALE_ORIGINAL, LARGEST_WINDOW_SCALE),
-    number8(CTA_TCP.WSCALE_REPLY, LARGEST_WINDOW_SCALE),
-    ...tcpFlags(flags, flags),
-  );
-  return [nested(CTA.PROTOINFO, info)];
+  writer.open(CTA.PROTOINFO).open(CTA_PROTOINFO.TCP).u8(CTA_TCP.STATE, state);
+  writer.u8(CTA_TCP.WSCALE_ORIGINAL, LARGEST_WINDOW_SCALE);
+  writer.u8(CTA_TCP.WSCALE_REPLY, LARGEST_WINDOW_SCALE);
+  writeTcpFlags(flags, flags);
+  writer.close().close();
 }
 
-function tcpFlags(flags: number, mask: number): Buffer[] {
-  const value = Buffer.from([flags, mask]);
-  return [attribute(CTA_TCP.FLAGS_ORIGINAL, value), attribute(CTA_TCP.FLAGS_REPLY, value)];
+function writeTcpFlags(flags: number, mask: number): void {
+  const both = (flags << 8) | mask;
+  writer.be16(CTA_TCP.FLAGS_ORIGINAL, both).be16(CTA_TCP.FLAGS_REPLY, both);
 }
-
-const number8 = (type: number, value: number): Buffer => attribute(type, Buffer.from([value]));
-const number16 = (type: number, value: number): Buffer => attribute(type, encode(be16, value));
-const number32 = (type: number, value: number): Buffer => attribute(type, encode(be32, value));

@@ -1,5 +1,5 @@
 import { isProbe } from '../../model/probe-ports.ts';
-import { nameOf, namesOf } from '../maps/codec.ts';
+import { encode, nameOf, namesOf, u32 } from '../maps/codec.ts';
 import { flowCodec, FlowFlags, FlowState, Protocol, Side, tupleCodec } from '../maps/layout.gen.ts';
 import { storedFlows } from '../maps/stored-flows.ts';
 import type { Tables } from '../maps/table.ts';
@@ -96,7 +96,12 @@ function detailsOf(key: Buffer, value: Buffer): FlowDetails {
       side === Side.INGRESS ? { address: source, port: fieldOf(value, innerPort) } : undefined,
     expected:
       protocol === Protocol.SCTP
-        ? { client: backend?.next ?? 0, backend: client?.next ?? 0 }
+        ? { client: tagOf(backend?.next), backend: tagOf(client?.next) }
         : { client: client?.acknowledged ?? 0, backend: backend?.acknowledged ?? 0 },
   };
+}
+
+/** SCTP's tags are stored as they are on the wire. */
+function tagOf(stored = 0): number {
+  return encode(u32, stored).readUInt32BE();
 }
