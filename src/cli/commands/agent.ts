@@ -36,6 +36,7 @@ async function run({ flags, given }: Invocation<typeof AGENT_FLAGS>): Promise<vo
   for (const warning of warnings) log.warn(warning);
   if (overridden.length > 0) log.warn({ flags: overridden }, '--config replaces these flags');
   if (ignored.length > 0) log.warn({ settings: ignored }, 'Ignoring settings with no meaning here');
+  if (!config.allowExternalIPs) log.info('AllowServiceExternalIPs is off: ignoring externalIPs');
 
   if (flags['write-config-to']) return save(flags['write-config-to'], formatConfigFile(options));
   if (flags['init-only']) return tuneKernel(config.kernelTuning);
