@@ -12,8 +12,8 @@ import { addRecord } from '../snapshot/records.ts';
 import { type Problem, splitDocuments } from './documents.ts';
 import { type Manifest, readManifest } from './read.ts';
 
-/** Splitting a file, or parsing a document, of these sizes takes about 20 ms. */
-const MAX_INLINE_FILE_BYTES = 4 * 2 ** 20;
+/** At worst, splitting a file or parsing a document of these sizes takes about 50 ms. */
+const MAX_INLINE_FILE_BYTES = 512 * 1024;
 const MAX_INLINE_DOCUMENT = 64 * 1024;
 const CHILD = fileURLToPath(new URL(`read-child${extname(import.meta.url)}`, import.meta.url));
 

@@ -18,8 +18,8 @@ import { addRecord, decode, encodeRecords, readTexts } from './records.ts';
 export const SNAPSHOT_VERSION = 2;
 const OLDEST_VERSION = 1;
 const FORMAT = 'holdfast-snapshot';
-/** Takes under 100 ms to read, and holds 30,000 endpoints where the API allows a slice 1,000. */
-const MAX_LINE_BYTES = 4 * 2 ** 20;
+/** A line is parsed in one step. This holds the 1,000 endpoints that the API allows a slice. */
+const MAX_LINE_BYTES = 2 ** 20;
 
 export interface Snapshot {
   /** Whose objects these are: a node's name, or a manifest's path. */

@@ -10,6 +10,7 @@ import {
   MAX_WEIGHT,
   type Node,
   type Service,
+  type ServicePort,
   type SlicePort,
 } from '../objects.ts';
 import { MAX_PORT, PROTOCOLS, trim } from '../trim/common.ts';
@@ -69,10 +70,7 @@ function readService(raw: Field): Service {
     externalIPs: raw.get('externalIPs').list((ip) => ip.address()),
     loadBalancerIPs: raw.get('loadBalancerIPs').list((ip) => ip.address()),
     sourceRanges: required(raw.get('sourceRanges')).list(readCidr),
-    ports: required(raw.get('ports')).list((port) => ({
-      ...readPort(port),
-      nodePort: port.get('nodePort').integer(0, MAX_PORT),
-    })),
+    ports: required(raw.get('ports')).list(readServicePort),
     internalPolicy: raw.get('internalPolicy').oneOf(POLICIES),
     externalPolicy: raw.get('externalPolicy').oneOf(POLICIES),
     affinitySeconds: raw.get('affinitySeconds').integer(0, MAX_AFFINITY_SECONDS),
@@ -111,7 +109,7 @@ function readEndpoint(raw: Field): Endpoint {
     nodeName: intern(raw.get('nodeName').text()) || undefined,
     zoneHints: readTexts(raw.get('zoneHints')),
     nodeHints: readTexts(raw.get('nodeHints')),
-    ...optional(raw, 'pod', (field) => field.text()),
+    pod: raw.get('pod').text() || undefined,
   };
 }
 
@@ -132,6 +130,11 @@ function readPort(raw: Field): SlicePort {
     protocol: raw.get('protocol').oneOf(PROTOCOLS),
     port: raw.get('port').integer(1, MAX_PORT),
   };
+}
+
+function readServicePort(raw: Field): ServicePort {
+  const { name, protocol, port } = readPort(raw);
+  return { name, protocol, port, nodePort: raw.get('nodePort').integer(0, MAX_PORT) };
 }
 
 function readCidr(raw: Field): Cidr {

@@ -47,7 +47,7 @@ function trimEndpoint(raw: Field, family: Family): Endpoint | undefined {
   const hints = raw.get('hints');
   const target = raw.get('targetRef');
   const pod = target.get('kind').value === 'Pod' ? target.get('name').text() : '';
-  const endpoint = {
+  return {
     address,
     ready: conditions.get('ready').flag(true),
     serving: conditions.get('serving').flag(true),
@@ -55,8 +55,8 @@ function trimEndpoint(raw: Field, family: Family): Endpoint | undefined {
     nodeName: intern(raw.get('nodeName').text()) || undefined,
     zoneHints: hints.get('forZones').list(hintName),
     nodeHints: hints.get('forNodes').list(hintName),
+    pod: pod || undefined,
   };
-  return pod === '' ? endpoint : { ...endpoint, pod };
 }
 
 function hintName(hint: Field): string {

@@ -165,7 +165,7 @@ test('one that is old, foreign, damaged or of another version is ignored with a 
     [await edited(retext('"ports":[', '"ports":7,"x":[')), /service.ports must be a list/],
     [await edited(retext('"10.244.2.2"', '"fd00::1"')), /slice.endpoints\[1\] is not IPv4/],
     [await edited(retext(/$/, 'null\n')), /node.name must be/],
-    [await edited(retext(/$/, `${'['.repeat(5e6)}\n`)), /larger than 4 MiB/],
+    [await edited(retext(/$/, `${'['.repeat(5e6)}\n`)), /larger than 1 MiB/],
   ] as const;
   for (const [{ store, restore, logged }, cause] of cases) {
     await restore();

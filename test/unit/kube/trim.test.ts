@@ -83,6 +83,7 @@ test('a slice keeps the first address of each endpoint, and `serving` is not cop
     terminating: false,
     nodeName: undefined,
     zoneHints: [],
+    pod: undefined,
     nodeHints: [],
   };
   assert.deepEqual(errors, []);
