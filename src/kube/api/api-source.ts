@@ -2,7 +2,7 @@ import { setMaxListeners } from 'node:events';
 import type { ApiSourceConfig } from '../../config/agent-config.ts';
 import { jitter, sleep } from '../clock.ts';
 import type { SourceContext } from '../context.ts';
-import { identityOf } from '../snapshot/cluster.ts';
+import { identityOf } from '../cluster-identity.ts';
 import { SnapshotKeeper } from '../snapshot/keeper.ts';
 import type { ClusterEvent, Source, SourceStatus } from '../source.ts';
 import { auditForever } from './audit.ts';

@@ -10,7 +10,7 @@ import { hasErrno, HoldfastError, messageOf } from '../../errors.ts';
 import { type Content, emptyContent } from '../content.ts';
 import { LineSplitter } from '../lines.ts';
 import type { Field } from '../trim/field.ts';
-import type { ClusterIdentity } from './cluster.ts';
+import type { ClusterIdentity } from '../cluster-identity.ts';
 import { DRAFT_SUFFIX } from './paths.ts';
 import { addRecord, decode, encodeRecords, readTexts } from './records.ts';
 

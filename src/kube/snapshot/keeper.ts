@@ -3,7 +3,7 @@ import { messageOf } from '../../errors.ts';
 import { type Content, permittedServices } from '../content.ts';
 import type { SourceContext } from '../context.ts';
 import type { EndpointSlice } from '../objects.ts';
-import { type ClusterIdentity, mismatch } from './cluster.ts';
+import { type ClusterIdentity, mismatch } from '../cluster-identity.ts';
 import { readSnapshot, writeSnapshot } from './file.ts';
 import { SNAPSHOT_FILE } from './paths.ts';
 

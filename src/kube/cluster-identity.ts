@@ -1,10 +1,10 @@
 // Which cluster a snapshot belongs to. It is needed when no API server answers, so it rests on
 // what the kubeconfig says.
 import { createHash } from 'node:crypto';
-import { parseAddress } from '../../net/address.ts';
-import type { Profile } from '../api/kubeconfig.ts';
-import { API_SERVICE, API_SERVICE_NAME, hostOf } from '../api/routes.ts';
-import type { Content } from '../content.ts';
+import { parseAddress } from '../net/address.ts';
+import type { Profile } from './api/kubeconfig.ts';
+import { API_SERVICE, API_SERVICE_NAME, hostOf } from './api/routes.ts';
+import type { Content } from './content.ts';
 
 export interface ClusterIdentity {
   /** The SHA-256 fingerprint of each certificate in the CA file. */
