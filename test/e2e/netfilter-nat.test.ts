@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { everyWay, metric, webWithClients, withoutLoss, withPins } from '../lab/agent.ts';
-import { eventually, Lab, waitFor } from '../lab/index.ts';
+import { eventually, Lab, TRANSPORTS, udp, waitFor } from '../lab/index.ts';
 
 const NETFILTER = ['--nat=netfilter'];
 const lab = await Lab.start({ source: 'manifests', flags: NETFILTER });
@@ -107,6 +107,29 @@ test('a packet that has lost its tag is served, within the source ranges', async
     assert.deepEqual(await reach(from, balancers(guarded), { timeoutMs: 300 }), ['dropped']);
   }
   assert.equal((await pod.probe(empty.clusterIP())).verdict, 'refused');
+});
+
+test('NodePorts work on localhost, and that opens nothing else there', async (t) => {
+  const targets = TRANSPORTS.map((protocol) => ({
+    ...web.nodePort(node, protocol),
+    address: '127.0.0.1',
+  }));
+  assert.deepEqual(await reach(node, targets), ['far', 'near']);
+
+  const server = await node.serve({ addresses: ['127.0.0.1'], port: 7000 });
+  const neighbour = await lab.addPod('neighbour', node, { serve: false });
+  await neighbour.sysctl({ 'net.ipv4.conf.all.route_localnet': 1 });
+  await neighbour.ip('address del 127.0.0.1/8 dev lo');
+  await neighbour.probe(udp('127.0.0.1', 7000), { timeoutMs: 300 });
+  assert.equal(await server.requests(), 0);
+
+  // A packet that skips conntrack skips the guard, which shows that the guard stopped the first.
+  await addRules(
+    t,
+    'chain raw { type filter hook prerouting priority raw; udp dport 7000 notrack; }',
+  );
+  await neighbour.probe(udp('127.0.0.1', 7000), { timeoutMs: 300 });
+  assert.equal(await server.requests(), 1);
 });
 
 test('UDP flows of every kind leave a removed backend', async () => {

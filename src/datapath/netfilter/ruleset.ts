@@ -19,6 +19,7 @@ export const PRIORITIES = { beforeHostNat: -101, afterHostNat: -99, fallback: -9
 
 export interface RulesetOptions {
   readonly masqueradeBit: number;
+  readonly localhostNodePorts: boolean;
   /** Lets the node's own NAT rules have the first word on a frontend. */
   readonly afterHostNat: boolean;
 }
@@ -50,7 +51,8 @@ function setsOf(family: Family): Readonly<Record<SetRole, SetSpec>> {
 
 type Rule = nft.Expression[];
 
-export function chainsOf({ masqueradeBit, afterHostNat }: RulesetOptions): ChainSpec[] {
+export function chainsOf(options: RulesetOptions): ChainSpec[] {
+  const { masqueradeBit, localhostNodePorts, afterHostNat } = options;
   const mark = 2 ** masqueradeBit;
   const priority = afterHostNat ? PRIORITIES.afterHostNat : PRIORITIES.beforeHostNat;
   const isTagged = priorityHas(TagBits.PREFIX_MASK, TagBits.PREFIX);
@@ -58,7 +60,7 @@ export function chainsOf({ masqueradeBit, afterHostNat }: RulesetOptions): Chain
   const fallbackChain = (name: string, hook: number, map: 'node' | 'forwarded'): ChainSpec => ({
     name,
     base: { hook, priority: PRIORITIES.fallback },
-    rules: forEachFrontend((family) => [
+    rules: forEachFrontend(map === 'node' && localhostNodePorts, (family) => [
       nft.mapThrough(SETS[family][map].name),
       nft.storeMeta('priority'),
       nft.goTo('pick'),
@@ -71,14 +73,18 @@ export function chainsOf({ masqueradeBit, afterHostNat }: RulesetOptions): Chain
     {
       name: 'prerouting',
       base: { hook: HOOKS.prerouting, priority },
-      rules: [[...isTagged, ...applyTag]],
+      rules: [
+        // NodePorts on localhost need route_localnet, which would open 127.0.0.1 to the neighbours.
+        ...(localhostNodePorts ? [[...isToLocalhost(), nft.drop()]] : []),
+        [...isTagged, ...applyTag],
+      ],
     },
     {
       name: 'output',
       base: { hook: HOOKS.output, priority },
       // A tunnel's outer packet inherits the tag of the socket inside it.
       rules: [
-        ...forEachFrontend((family) => [nft.isIn(SETS[family].frontends.name)]),
+        ...forEachFrontend(localhostNodePorts, (family) => [nft.isIn(SETS[family].frontends.name)]),
         ...FAMILIES.map((family) => [
           ...loadFrontendAndSource(family),
           nft.isIn(SETS[family].sourceRanges.name),
@@ -143,15 +149,16 @@ function pickRules(): Rule[] {
 }
 
 /** Rules that load the packet's frontend and go on with `rest`. An exact address beats a NodePort. */
-function forEachFrontend(rest: (family: Family) => Rule): Rule[] {
+function forEachFrontend(withLocalhost: boolean, rest: (family: Family) => Rule): Rule[] {
   return FAMILIES.flatMap((family) => {
     const { bytes } = IP[family];
     const address = loadDestination(family);
     const tail = [nft.loadMeta('l4proto', bytes / 4), loadPort(bytes / 4 + 1), ...rest(family)];
-    const isNodePortIP = [address, nft.isIn(SETS[family].nodePortIPs.name)];
+    const asNodePort = [address, nft.bitwise(Buffer.alloc(bytes)), ...tail];
     return [
       [...isFamily(family), address, ...tail],
-      [...isFamily(family), ...isNodePortIP, address, nft.bitwise(Buffer.alloc(bytes)), ...tail],
+      [...isFamily(family), address, nft.isIn(SETS[family].nodePortIPs.name), ...asNodePort],
+      ...(withLocalhost && family === 'IPv4' ? [[...isToLocalhost(), ...asNodePort]] : []),
     ];
   });
 }
@@ -166,6 +173,15 @@ function loadFrontendAndSource(family: Family): Rule {
     nft.loadPayload('network', protocolAt, 1, words),
     loadPort(words + 1),
     nft.loadPayload('network', sourceAt, bytes, words + 2),
+  ];
+}
+
+function isToLocalhost(): Rule {
+  return [
+    ...isFamily('IPv4'),
+    loadDestination('IPv4'),
+    nft.bitwise(Buffer.of(255, 0, 0, 0)),
+    nft.compare('==', Buffer.of(127, 0, 0, 0)),
   ];
 }
 

@@ -1,5 +1,5 @@
 // The table `inet holdfast` in the kernel.
-import { closeSync } from 'node:fs';
+import { closeSync, readFileSync, writeFileSync } from 'node:fs';
 import { isDeepStrictEqual } from 'node:util';
 import { hasErrno } from '../../errors.ts';
 import { addon, type Stop } from '../bpf/addon.ts';
@@ -128,6 +128,12 @@ export class NatTable {
 }
 
 const isOurs = messages.isAboutTable.bind(messages);
+
+/** kube-proxy sets this too, and leaves it. Call it once the table's rule guards 127.0.0.1. */
+export function allowLocalhostDnat(): void {
+  const path = '/proc/sys/net/ipv4/conf/all/route_localnet';
+  if (readFileSync(path, 'utf8').trim() !== '1') writeFileSync(path, '1');
+}
 
 /** Connections that it translated need some other NAT chain to go on, such as kube-proxy's. */
 export function removeNatTable(): void {

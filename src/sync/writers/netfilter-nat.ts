@@ -7,7 +7,8 @@ import type { Stop } from '../../datapath/bpf/addon.ts';
 import type { Datapath } from '../../datapath/loader/datapath.ts';
 import { SerialQueue } from '../../datapath/loader/serial-queue.ts';
 import { AddressFlags, Detector, SettingsFlags } from '../../datapath/maps/layout.gen.ts';
-import { NatTable } from '../../datapath/netfilter/table.ts';
+import type { RulesetOptions } from '../../datapath/netfilter/ruleset.ts';
+import { allowLocalhostDnat, NatTable } from '../../datapath/netfilter/table.ts';
 import { messageOf } from '../../errors.ts';
 import { log } from '../../log.ts';
 import type { PortId } from '../../model/proxied-port.ts';
@@ -119,6 +120,7 @@ export class NetfilterNat {
       const writer = new NftWriter({ cache, table: this.#table, tags });
       this.#active = { tags, writer, node: await this.#readNode() };
       await this.#rebuild(this.#active, true);
+      if (this.#ruleset().localhostNodePorts) allowLocalhostDnat();
       // The last agent may have been killed between removing a backend and moving its flows.
       this.#sweep(cache.ids());
     } else if (isChanged) {
@@ -140,8 +142,14 @@ export class NetfilterNat {
     for await (const { keys } of map.batches()) map.delete(keys);
   }
 
-  #ruleset(): Parameters<NatTable['install']>[0] {
-    return { masqueradeBit: this.#options.config.masqueradeBit, afterHostNat: this.#afterHostNat };
+  #ruleset(): RulesetOptions {
+    const { config, datapath } = this.#options;
+    const flags = datapath.tables.settings.get(0)?.flags ?? 0;
+    return {
+      masqueradeBit: config.masqueradeBit,
+      localhostNodePorts: (flags & SettingsFlags.LOCALHOST_NODE_PORTS) !== 0,
+      afterHostNat: this.#afterHostNat,
+    };
   }
 
   #rebuild({ writer, node }: Active, readTags: boolean): Promise<void> {

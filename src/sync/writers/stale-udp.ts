@@ -22,7 +22,9 @@ export async function deleteStaleUdpEntries(
   const isStale = (family: Family, { original, reply, status }: FoundEntry): boolean => {
     const exact: Destination = { ...original.destination, protocol: 'UDP' };
     const isNodePort =
-      !changed.has(formatDestination(exact)) && !targetOf(exact) && addresses.get(exact.address);
+      !changed.has(formatDestination(exact)) &&
+      !targetOf(exact) &&
+      (exact.address.startsWith('127.') || addresses.get(exact.address));
     const frontend = isNodePort ? { ...exact, address: WILDCARD[family] } : exact;
     if (!changed.has(formatDestination(frontend))) return false;
 
