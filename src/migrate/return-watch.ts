@@ -24,6 +24,7 @@ export async function waitForReturnAndExit(
   isReady: () => boolean,
 ): Promise<void> {
   const history = [await othersApiConnections(source)];
+  log.debug('Watching for a return of kube-proxy');
   const poll = async (): Promise<Connections> => {
     await setTimeout(POLL_MS, undefined, { ref: false });
     return othersApiConnections(source);
@@ -38,12 +39,15 @@ export async function waitForReturnAndExit(
 
   let known = history[0] ?? new Set();
   let suspects = new Set<string>();
+  let wasRunning = false;
   for (let absent = 0; absent < ABSENT_POLLS;) {
     const open = await poll();
     if (![...suspects].some((inode) => open.has(inode)))
       suspects = new Set([...open].filter((inode) => !known.has(inode)));
     known = open;
     const isRunning = suspects.size > 0 || (await findKubeProxyProcess()) !== undefined;
+    if (isRunning && !wasRunning) log.info('kube-proxy is running again');
+    wasRunning = isRunning;
     absent = isRunning || !isReady() ? 0 : absent + 1;
   }
 }

@@ -3,7 +3,6 @@ import { isKubeProxyChain } from '../migrate/iptables-rules.ts';
 import type { Family } from '../net/address.ts';
 import {
   type BaseChain,
-  type Field,
   matchesOf,
   reachableRules,
   type Rule,
@@ -36,7 +35,9 @@ export class ChainCheck {
   readonly #base: BaseChain;
   readonly #stage: Stage;
   readonly #tracer: Tracer;
-  readonly #fields: ReadonlySet<Field>;
+  readonly #readsStatus: boolean;
+  /** The bits of the mark that some rule tests. */
+  readonly #markBits: bigint;
 
   constructor(table: Table, base: BaseChain) {
     this.table = table;
@@ -44,15 +45,19 @@ export class ChainCheck {
     this.#stage = stageOf(base);
     this.#tracer = new Tracer(table, base);
     const rules = reachableRules(table, base);
-    this.#fields = new Set(
-      rules.flatMap(matchesOf).flatMap(({ keys }) => keys.map(({ field }) => field)),
+    const keys = rules.flatMap(matchesOf).flatMap((match) => match.keys);
+    const fields = new Set(keys.map(({ field }) => field));
+    this.#readsStatus = fields.has('ctStatus');
+    this.#markBits = keys.reduce(
+      (bits, { field, mask = -1n }) => (field === 'mark' ? bits | mask : bits),
+      0n,
     );
     const drops = rules.some((rule) => verdictsOf(rule, table).some(({ kind }) => kind === 'drop'));
 
     this.helpers = rules.filter((rule) => hasEffect(rule, 'helper'));
     this.seesFrontends =
       this.#stage === 'after-dnat-nat' ||
-      HIDDEN_FIELDS[this.#stage].some((field) => this.#fields.has(field));
+      HIDDEN_FIELDS[this.#stage].some((field) => fields.has(field));
     this.mayDropForwarded = isForward(base) && (drops || base.dropsByPolicy);
     this.mayTranslate = this.seesFrontends && sharesDnatPriority(base);
     this.maySetPriority =
@@ -61,7 +66,7 @@ export class ChainCheck {
 
   /** The rules that act on DNAT state or, if the mark is given, on a masqueraded connection. */
   byNatState(family: Family, masqueradeMark?: bigint): Rule[] {
-    if (!this.#fields.has('ctStatus') && !this.#fields.has('mark')) return [];
+    if (!this.#readsStatus && !(this.#markBits & (masqueradeMark ?? 0n))) return [];
     return this.#blame(...translatedPackets(this.#base, family, masqueradeMark));
   }
 

@@ -65,7 +65,7 @@ export class Inspector extends EventEmitter<{ findings: [] }> {
       const started = performance.now();
       if (started >= resyncAt) {
         resyncAt = started + RESYNC_MS;
-        this.#reader.forget();
+        this.#reader.forgetIpsets();
       } else if (!this.#isStale && !(await this.#reader.poll().catch(() => true))) {
         continue;
       }

@@ -322,6 +322,15 @@ test('a reader sees every change, and is not woken by the proxies', async (t) =>
   await eventually(async () => assert.equal(await reasons(), 1));
   assert.equal(events, 1);
 
+  await nft('add chain inet t old; add rule inet t c jump old');
+  await eventually(() => assert.ok(events > 1));
+  await reasons();
+  await nft('rename chain inet t old new');
+  await nft('add rule inet t new tcp dport 30080 drop');
+  await eventually(async () => assert.equal(await reasons(), 2));
+  await nft('flush chain inet t new');
+  await eventually(async () => assert.equal(await reasons(), 1));
+
   await ipset('del misses 10.96.0.5,tcp:81', 'add misses 10.96.0.5,tcp:80');
   assert.equal(await reader.poll(), true);
   assert.equal(await reasons(), 2);

@@ -1,5 +1,5 @@
 // Reads nftables, and with it iptables' nft back end. What was read is kept until an event names it.
-import { attribute, messagesIn } from '../../datapath/netlink/message.ts';
+import { attribute, messagesIn, NLM_F_CREATE, NLM_F_EXCL } from '../../datapath/netlink/message.ts';
 import {
   listNftTables,
   NFT,
@@ -91,7 +91,7 @@ export class Nftables {
   /** Returns whether the events touch anything that `read` looks at. */
   notice(events: Buffer): boolean {
     let matters = false;
-    for (const { type, payload } of messagesIn(events)) {
+    for (const { type, flags, payload } of messagesIn(events)) {
       const table = nftTableOf(payload);
       if (type === NFT.NEWGEN || isProxyTable(table)) continue;
       const attributes = attributesOf(payload);
@@ -111,8 +111,8 @@ export class Nftables {
         case NFT.NEWCHAIN:
         case NFT.DELCHAIN:
           if (standIn(iptablesNameOf(table) ?? '', attributes.text(CHAIN.NAME) ?? '')) continue;
-          // A new chain may be an old one renamed, which changes the rules that jump to it.
-          if (type === NFT.NEWCHAIN) this.#rules.clear();
+          // A chain that was not created may have been renamed, in the rules that jump to it too.
+          if (type === NFT.NEWCHAIN && !(flags & (NLM_F_CREATE | NLM_F_EXCL))) this.#rules.clear();
           else this.#rules.delete(keyOf(table, attributes.text(CHAIN.NAME)));
           if (attributes.bytes(CHAIN.HOOK)) this.#bases = undefined;
           break;

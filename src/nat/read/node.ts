@@ -42,15 +42,15 @@ export class NodeReader {
         return await this.#read();
       } catch (error) {
         // Most likely something was deleted or replaced between two questions about it.
-        this.forget();
+        this.#nftables.forget();
+        this.forgetIpsets();
         if (attempt === READ_ATTEMPTS) throw error;
       }
     }
   }
 
-  /** Makes the next read ask the kernel for everything. */
-  forget(): void {
-    this.#nftables.forget();
+  /** A poll sees only the size of a large ipset. This makes the next read fetch its entries. */
+  forgetIpsets(): void {
     this.#ipsets = new Ipsets();
   }
 

@@ -154,8 +154,10 @@ export class Tracer {
   /** What the unknown parts of the packet must be for the rule to match. */
   #conditionOf(rule: Rule, packet: Packet): string {
     const conditions = matchesOf(rule).map((match) => {
-      const isAddressing = match.keys.some(({ field }) => ADDRESSING.includes(field));
-      if (!isAddressing || this.#test(match, packet) !== 'maybe') return '';
+      const hasAddress = match.keys.some(
+        ({ field }) => packet[field] !== undefined && ADDRESSING.includes(field),
+      );
+      if (!hasAddress || this.#test(match, packet) !== 'maybe') return '';
       const [values, operands] = [valuesOf(match, this.#table), operandsOf(match, packet)];
       const isKnown = (i: number): boolean => typeof operands[i] === 'bigint';
       // A set that was not read may have a different answer for each address.
@@ -173,8 +175,9 @@ export class Tracer {
 
   #intern(steps: readonly Step[]): Path {
     const signature = steps
-      .map(({ rule, isCertain, condition, hasEffect, verdict, inner }) =>
-        [rule.chain, rule.number, isCertain, condition, hasEffect, verdict, inner?.id].join(' '),
+      .map(
+        ({ rule, isCertain, condition, hasEffect, verdict = '', inner }) =>
+          `${rule.chain} ${rule.number} ${+isCertain}${+hasEffect} ${verdict} ${inner?.id ?? ''} ${condition}`,
       )
       .join('\n');
     const path = this.#paths.get(signature) ?? {

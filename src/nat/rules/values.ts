@@ -49,7 +49,7 @@ export class Values {
     });
     for (const bucket of fewest) {
       for (const element of bucket) {
-        const truth = all(element.ranges, (range, i) => inRange(operands[i], range));
+        const truth = matches(element, operands);
         if (truth !== 'no') yield [element, truth];
       }
     }
@@ -57,6 +57,9 @@ export class Values {
 
   has(operands: readonly Operand[]): Truth {
     if (this === Values.UNREAD) return 'maybe';
+    const [only] = this.elements;
+    // Most tests are of one constant.
+    if (only && this.elements.length === 1) return matches(only, operands);
     for (const [, truth] of this.find(operands)) return truth;
     return 'no';
   }
@@ -64,12 +67,17 @@ export class Values {
 
 export function all<T>(items: readonly T[], test: (item: T, index: number) => Truth): Truth {
   let result: Truth = 'yes';
-  for (const [index, item] of items.entries()) {
-    const truth = test(item, index);
+  let index = 0;
+  for (const item of items) {
+    const truth = test(item, index++);
     if (truth === 'no') return truth;
     if (truth === 'maybe') result = truth;
   }
   return result;
+}
+
+function matches({ ranges }: Element, operands: readonly Operand[]): Truth {
+  return all(ranges, (range, i) => inRange(operands[i], range));
 }
 
 function inRange(operand: Operand, range: Range | undefined): Truth {
