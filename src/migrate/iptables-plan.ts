@@ -1,6 +1,6 @@
 // Decides which of kube-proxy's iptables chains go, and writes the one transaction that removes them.
 import { counted } from '../counted.ts';
-import { ACCEPT_CHAINS } from './accept-plan.ts';
+import { ACCEPT_CHAINS } from './accept-rules.ts';
 import {
   foreignRules,
   HASHED_CHAIN,

@@ -11,7 +11,7 @@ import {
   parseAnswer,
 } from '../datapath/netlink/message.ts';
 import { hasErrno } from '../errors.ts';
-import { attributesOf, get, list, nfgenmsg } from '../nat/read/nfnetlink.ts';
+import { attributesOf, get, list, nfgenmsg } from '../datapath/netlink/nfnetlink.ts';
 import { type CleanupPlan, NOTHING } from './plan.ts';
 
 export interface NftTable {

@@ -4,7 +4,7 @@ import { readdir, readFile, readlink } from 'node:fs/promises';
 import { setTimeout } from 'node:timers/promises';
 import type { Source } from '../kube/source.ts';
 import { log } from '../log.ts';
-import { listLegacyTables, readLegacyChainNames } from '../nat/read/legacy.ts';
+import { listLegacyTables, readBlock, readInfo } from './legacy-tables.ts';
 import { hasNftChain, isKubeProxyTable, listNftTables } from './nftables.ts';
 import { findKubeProxyProcess } from './presence.ts';
 
@@ -58,7 +58,7 @@ async function hasKubeProxyRules(): Promise<boolean> {
       return true;
   }
   for (const table of listLegacyTables().filter(({ name }) => name === 'mangle')) {
-    if ((await readLegacyChainNames(table)).includes(CANARY)) return true;
+    if ((await readBlock(table, await readInfo(table))).includes(CANARY)) return true;
   }
   return false;
 }

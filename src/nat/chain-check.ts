@@ -24,6 +24,8 @@ import {
   translatedPackets,
 } from './views.ts';
 
+const ADDRESSES = ['saddr', 'daddr', 'originalDaddr', 'opaque'] as const;
+
 export class ChainCheck {
   readonly table: Table;
   readonly helpers: readonly Rule[];
@@ -36,6 +38,8 @@ export class ChainCheck {
   readonly #stage: Stage;
   readonly #tracer: Tracer;
   readonly #readsStatus: boolean;
+  /** Results by port, if the chain reads no address, as that of hostPorts does not. */
+  readonly #byPorts: Map<string, Rule[]> | undefined;
   /** The bits of the mark that some rule tests. */
   readonly #markBits: bigint;
 
@@ -47,6 +51,10 @@ export class ChainCheck {
     const rules = reachableRules(table, base);
     const keys = rules.flatMap(matchesOf).flatMap((match) => match.keys);
     const fields = new Set(keys.map(({ field }) => field));
+    const readsAddress = ADDRESSES.some(
+      (field) => fields.has(field) && HIDDEN_FIELDS[this.#stage].includes(field),
+    );
+    this.#byPorts = readsAddress ? undefined : new Map();
     this.#readsStatus = fields.has('ctStatus');
     this.#markBits = keys.reduce(
       (bits, { field, mask = -1n }) => (field === 'mark' ? bits | mask : bits),
@@ -72,6 +80,15 @@ export class ChainCheck {
 
   /** The rules that treat the frontend one way and the backend another. */
   byAddress(frontend: Destination, backend: Destination): Rule[] {
+    if (!this.#byPorts) return this.#compare(frontend, backend);
+    const { family, protocol, port, isLocal } = frontend;
+    const key = [family, protocol, port, isLocal, backend.port, backend.isLocal].join();
+    const rules = this.#byPorts.get(key) ?? this.#compare(frontend, backend);
+    this.#byPorts.set(key, rules);
+    return rules;
+  }
+
+  #compare(frontend: Destination, backend: Destination): Rule[] {
     const hidden = packetTo(this.#stage, backend, false);
     if (this.#stage !== 'after-dnat-nat')
       return this.#blame(packetTo(this.#stage, frontend, true), hidden);

@@ -3,7 +3,6 @@ import type { AgentConfig, NatMode } from '../config/agent-config.ts';
 import type { Source } from '../kube/source.ts';
 import type { ClusterStore } from '../kube/store.ts';
 import { log } from '../log.ts';
-import { messageOf } from '../errors.ts';
 import { reasonOf } from './analysis.ts';
 import { HOLD_MS, Hysteresis, START_HOLD_MS } from './hysteresis.ts';
 import { Inspector } from './inspector.ts';
@@ -21,6 +20,8 @@ export interface NatChooserOptions {
   readonly datapath: {
     /** How new connections are translated just now. An adopted datapath keeps its mode. */
     readonly natMode: NatMode;
+    readonly natPortId: number;
+    /** Never fails: a switch that did not work leaves the mode as it was, and the agent not ready. */
     setNatMode(mode: NatMode, options?: { afterHostNat: boolean }): Promise<void>;
   };
 }
@@ -43,7 +44,6 @@ export class NatChooser {
   #isRemembered = false;
   #announced: string | undefined;
   #afterHostNat = false;
-  #failure: string | undefined;
   #applying = Promise.resolve();
 
   constructor(options: NatChooserOptions) {
@@ -85,7 +85,7 @@ export class NatChooser {
         performance.now() + (this.#isRemembered ? START_HOLD_MS : HOLD_MS),
       );
 
-    await this.#inspector.start(signal);
+    await this.#inspector.start(signal, datapath.natPortId);
     await this.#review();
 
     this.#inspector.on('findings', () => void this.#review());
@@ -103,11 +103,6 @@ export class NatChooser {
         `kept for a while after it was last needed${this.#lastReason ? `: ${this.#lastReason}` : ''}`,
       );
     return { mode: datapath.natMode, setting: config.nat, reasons };
-  }
-
-  /** What keeps Services from being served. */
-  faults(): string[] {
-    return this.#failure ? [this.#failure] : [];
   }
 
   warnings(): string[] {
@@ -136,17 +131,11 @@ export class NatChooser {
     const isSwitch = mode !== datapath.natMode;
     const isHeld = wantsNetfilter && reason === undefined;
     const afterHostNat = isHeld ? this.#afterHostNat : this.#inspector.findings.hasHostDnat;
-    try {
-      if (isFirst || isSwitch || afterHostNat !== this.#afterHostNat)
-        await datapath.setNatMode(mode, { afterHostNat });
-      if (isSwitch && !isFirst) this.#switches.inc();
-      this.#afterHostNat = afterHostNat;
-      this.#failure = undefined;
-    } catch (err) {
-      if (!this.#failure) log.error({ err, mode }, 'Could not switch the NAT mode');
-      this.#failure = `cannot switch to ${mode} NAT: ${messageOf(err)}`;
-      return;
-    }
+    if (isFirst || isSwitch || afterHostNat !== this.#afterHostNat)
+      await datapath.setNatMode(mode, { afterHostNat });
+    if (datapath.natMode !== mode) return;
+    if (isSwitch && !isFirst) this.#switches.inc();
+    this.#afterHostNat = afterHostNat;
     this.#announce(mode, reason);
     await this.#persist(config.nat === 'auto' && wantsNetfilter ? this.#lastReason : undefined);
   }

@@ -1,13 +1,14 @@
 // Keeps an analysis of the node current, as its rules and the Services change.
 import { EventEmitter } from 'node:events';
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
+import { isDeepStrictEqual } from 'node:util';
 import type { AgentConfig } from '../config/agent-config.ts';
 import { messageOf } from '../errors.ts';
 import type { ObjectKey } from '../kube/objects.ts';
 import type { ClusterStore } from '../kube/store.ts';
 import { log } from '../log.ts';
-import { AcceptRules } from '../migrate/accept-rules.ts';
-import { Analysis } from './analysis.ts';
+import { AcceptKeeper } from './accept-keeper.ts';
+import { Analysis, type NodeState } from './analysis.ts';
 import { NodeReader } from './read/node.ts';
 
 const POLL_MS = 100;
@@ -24,11 +25,12 @@ export type Findings = Pick<Analysis, 'dependencies' | 'obstacles' | 'hasHostDna
 
 export class Inspector extends EventEmitter<{ findings: [] }> {
   findings: Findings = { dependencies: [], obstacles: [], hasHostDnat: false };
-  #acceptRules: AcceptRules | undefined;
+  #accepts: AcceptKeeper | undefined;
   readonly #config: AgentConfig;
   readonly #store: ClusterStore;
   readonly #reader: NodeReader;
   #analysis: Analysis | undefined;
+  #node: NodeState | undefined;
   #isStale = false;
   #wake: (() => void) | undefined;
 
@@ -40,13 +42,13 @@ export class Inspector extends EventEmitter<{ findings: [] }> {
   }
 
   /** Resolves after the first inspection, and goes on until `signal` aborts. */
-  async start(signal: AbortSignal): Promise<void> {
+  async start(signal: AbortSignal, ownPortId: number): Promise<void> {
     const outdated = (): void => {
       this.#isStale = true;
       if (this.#isUrgent) this.#wake?.();
     };
-    const stop = this.#reader.watch(outdated);
-    this.#acceptRules = new AcceptRules(this.#config, this.#store, outdated);
+    const stop = this.#reader.watch(outdated, ownPortId);
+    this.#accepts = new AcceptKeeper(this.#config, this.#store, outdated);
     // This runs before the reconciler, which writes the Service in a later turn of the event loop.
     this.#store.on('service', (key) => this.#checkService(key));
     await this.#inspect();
@@ -90,10 +92,15 @@ export class Inspector extends EventEmitter<{ findings: [] }> {
     this.#isStale = false;
     try {
       const node = await this.#reader.read();
-      const analysis = (this.#analysis = new Analysis(node, this.#config.masqueradeBit));
-      await this.#addServices(analysis);
-      this.#publish(analysis);
-      if (!(await this.#acceptRules?.converge(node.tables))) this.#isStale = true;
+      // With nothing found, there is no finding that a change of Services could have outdated.
+      const isClean = this.#isUrgent && this.findings.obstacles.length === 0;
+      if (!isClean || !isDeepStrictEqual(node, this.#node)) {
+        const analysis = (this.#analysis = new Analysis(node, this.#config.masqueradeBit));
+        await this.#addServices(analysis);
+        this.#publish(analysis);
+      }
+      this.#node = node;
+      if (!(await this.#accepts?.converge(node.tables))) this.#isStale = true;
     } catch (err) {
       const why = `could not be read (${messageOf(err)})`;
       if (this.findings.dependencies[0]?.why !== why)

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import fc from 'fast-check';
-import { planAccepts } from '../../src/migrate/accept-plan.ts';
+import { planAccepts } from '../../src/nat/accept-plan.ts';
 import { Analysis } from '../../src/nat/analysis.ts';
 import { HOLD_MS, Hysteresis } from '../../src/nat/hysteresis.ts';
 import { ACCEPT, DROP, equals, RETURN, transfer, UNKNOWN } from '../../src/nat/rules/model.ts';

@@ -3,7 +3,7 @@ import { attribute, Attributes } from '../../datapath/netlink/message.ts';
 import { numberOf, prefixRange } from '../rules/model.ts';
 import { type Element, type Range, Values } from '../rules/values.ts';
 import { MOST_ELEMENTS } from './link.ts';
-import { attributesOf, get, inTurns, list } from './nfnetlink.ts';
+import { attributesOf, get, inTurns, list } from '../../datapath/netlink/nfnetlink.ts';
 
 const IPSET = { LIST: 0x607, GET_BYINDEX: 0x60f };
 const SET = { PROTOCOL: 1, NAME: 2, TYPE: 3, FLAGS: 6, HEADER: 7, ENTRIES: 8, INDEX: 11 };

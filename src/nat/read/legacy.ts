@@ -1,9 +1,12 @@
-// Reads legacy iptables, whose tables the kernel hands over as one block each.
+// Decodes the tables of legacy iptables.
 import { createHash } from 'node:crypto';
-import { existsSync, readFileSync } from 'node:fs';
-import { addon } from '../../datapath/bpf/addon.ts';
-import { AF_INET, AF_INET6 } from '../../datapath/netlink/message.ts';
-import { RULE_SETS } from '../../migrate/iptables-rules.ts';
+import {
+  INFO,
+  type LegacyTable,
+  listLegacyTables,
+  readBlock,
+  readInfo,
+} from '../../migrate/legacy-tables.ts';
 import type { Family } from '../../net/address.ts';
 import {
   ACCEPT,
@@ -22,12 +25,9 @@ import {
 import { Values } from '../rules/values.ts';
 import type { Ipsets } from './ipsets.ts';
 import { link } from './link.ts';
-import { inTurns } from './nfnetlink.ts';
+import { inTurns } from '../../datapath/netlink/nfnetlink.ts';
 import { addressAt, cString, decodeMatch, decodeTarget, type Extension } from './xt.ts';
 
-const SO_GET = { INFO: 64, ENTRIES: 65 };
-const INFO = { validHooks: 32, starts: 36, policies: 56, size: 80, bytes: 84 };
-const ENTRIES = { size: 32, first: 40 };
 /** Offsets in ipt_entry and ip6t_entry. */
 const ENTRY = {
   IPv4: {
@@ -70,21 +70,6 @@ const VERDICTS: Readonly<Record<number, Action>> = { [-1]: DROP, [-2]: ACCEPT, [
 /** Up to this size a poll reads the whole table, and so sees one rule replaced by another. */
 const SMALL_BYTES = 65_536;
 
-export interface LegacyTable {
-  readonly tool: string;
-  readonly family: Family;
-  readonly name: string;
-}
-
-/** Only those in use: asking for another would create it. */
-export function listLegacyTables(): LegacyTable[] {
-  return RULE_SETS.flatMap(({ tool, family, legacyTables }) => {
-    const names =
-      legacyTables && existsSync(legacyTables) ? readFileSync(legacyTables, 'utf8') : '';
-    return names.split('\n').flatMap((name) => (name ? { tool, family, name } : []));
-  });
-}
-
 export async function legacyFingerprint(): Promise<string> {
   const hash = createHash('sha256');
   for (const table of listLegacyTables()) {
@@ -97,12 +82,6 @@ export async function legacyFingerprint(): Promise<string> {
       hash.update(entry.fill(0, counters, matches));
   }
   return hash.digest('hex');
-}
-
-export async function readLegacyChainNames(table: LegacyTable): Promise<string[]> {
-  const entries = [...entriesIn(await readBlock(table, await readInfo(table)), table.family)];
-  const targets = entries.map(([, entry]) => targetOf(entry, table.family));
-  return targets.flatMap(({ name, info }) => (name === 'ERROR' ? cString(info) : []));
 }
 
 export async function readLegacyTable(table: LegacyTable, ipsets: Ipsets): Promise<Table> {
@@ -153,23 +132,6 @@ export async function readLegacyTable(table: LegacyTable, ipsets: Ipsets): Promi
     },
     set: (set) => (set.kind === 'ipset' ? ipsets.read(set.index) : Promise.resolve(Values.UNREAD)),
   });
-}
-
-function ask({ family, name }: LegacyTable, option: number, question: Buffer): Promise<Buffer> {
-  question.write(name);
-  return addon.xtablesGet(family === 'IPv4' ? AF_INET : AF_INET6, option, question);
-}
-
-function readInfo(table: LegacyTable): Promise<Buffer> {
-  return ask(table, SO_GET.INFO, Buffer.alloc(INFO.bytes));
-}
-
-/** Fails with EAGAIN if the table has changed size since `info` was read. */
-async function readBlock(table: LegacyTable, info: Buffer): Promise<Buffer> {
-  const size = info.readUInt32LE(INFO.size);
-  const question = Buffer.alloc(ENTRIES.first + size);
-  question.writeUInt32LE(size, ENTRIES.size);
-  return (await ask(table, SO_GET.ENTRIES, question)).subarray(ENTRIES.first);
 }
 
 function* entriesIn(block: Buffer, family: Family): Generator<[offset: number, entry: Buffer]> {

@@ -1,9 +1,9 @@
 import { attribute, Attributes } from '../../datapath/netlink/message.ts';
 import { NFT, type NftTable, nftFamilyNumber } from '../../migrate/nftables.ts';
-import type { Slice, Verdict } from '../rules/model.ts';
-import { type Range, Values } from '../rules/values.ts';
+import type { Slice } from '../rules/model.ts';
+import { type Range, Values, type Verdict } from '../rules/values.ts';
 import { MOST_ELEMENTS } from './link.ts';
-import { attributesOf, get, inTurns, list } from './nfnetlink.ts';
+import { attributesOf, get, inTurns, list } from '../../datapath/netlink/nfnetlink.ts';
 import { valueIn } from './nft-registers.ts';
 import { decodeVerdict } from './nft-rule.ts';
 

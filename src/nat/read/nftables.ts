@@ -14,7 +14,7 @@ import type { BaseChain, Hook, Rule, Table } from '../rules/model.ts';
 import type { Values } from '../rules/values.ts';
 import type { Ipsets } from './ipsets.ts';
 import { link, standIn } from './link.ts';
-import { attributesOf, inTurns, list } from './nfnetlink.ts';
+import { attributesOf, inTurns, list } from '../../datapath/netlink/nfnetlink.ts';
 import { decodeRule } from './nft-rule.ts';
 import { readNftSet } from './nft-sets.ts';
 

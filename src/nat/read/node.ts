@@ -6,9 +6,10 @@ import { addon, type Stop } from '../../datapath/bpf/addon.ts';
 import { listAddresses, listInterfaces } from '../../datapath/netlink/interfaces.ts';
 import { NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_XFRM } from '../../datapath/netlink/message.ts';
 import { hasErrno } from '../../errors.ts';
+import { listLegacyTables } from '../../migrate/legacy-tables.ts';
 import type { Dependency, NodeState } from '../analysis.ts';
 import { Ipsets } from './ipsets.ts';
-import { legacyFingerprint, listLegacyTables, readLegacyTable } from './legacy.ts';
+import { legacyFingerprint, readLegacyTable } from './legacy.ts';
 import { Nftables } from './nftables.ts';
 import { readLocalRoutes, readRoutingRules } from './routing.ts';
 import { podDevices, readFilters, TcxPrograms } from './tc.ts';
@@ -54,7 +55,8 @@ export class NodeReader {
     this.#ipsets = new Ipsets();
   }
 
-  watch(changed: () => void): Stop {
+  /** The kernel leaves out the nftables events that come from the socket `ownPortId`. */
+  watch(changed: () => void, ownPortId?: number): Stop {
     const listeners: Parameters<typeof addon.netlinkWatch>[] = [
       [NETLINK_ROUTE, groups(...Object.values(RTNLGRP)), changed],
       [NETLINK_XFRM, groups(...Object.values(XFRMNLGRP)), changed],
@@ -65,6 +67,7 @@ export class NodeReader {
           if (!events) this.#nftables.forget();
           if (!events || this.#nftables.notice(events)) changed();
         },
+        ownPortId,
       ],
     ];
     const stops = listeners.flatMap((listener) => {

@@ -1,7 +1,7 @@
 // One form for the rules of nftables and of both iptables back ends. It keeps what bears on Service
 // traffic: any other test is just `unknown`.
 import type { Family } from '../../net/address.ts';
-import { type Range, Values } from './values.ts';
+import { type Range, Values, type Verdict } from './values.ts';
 
 export type Field =
   | 'family'
@@ -53,10 +53,6 @@ export interface Match {
   readonly values: Values | SetReference;
   readonly negated: boolean;
 }
-
-export type Verdict =
-  | { readonly kind: 'accept' | 'drop' | 'return' }
-  | { readonly kind: 'jump' | 'goto'; readonly chain: string };
 
 export interface Action {
   /** As the rule's author would know it: `DNAT`, `notrack`. */

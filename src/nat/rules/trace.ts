@@ -11,9 +11,8 @@ import {
   type Table,
   transfer,
   valuesOf,
-  type Verdict,
 } from './model.ts';
-import { all, type Operand, type Truth, Values } from './values.ts';
+import { all, type Operand, type Truth, Values, type Verdict } from './values.ts';
 
 export type Packet = Readonly<Partial<Record<Field, Operand>>> & {
   /** It gets masqueraded whatever these rules do. */

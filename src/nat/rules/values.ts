@@ -1,5 +1,8 @@
 // What a rule compares a packet with: one constant, or a set of any size.
-import type { Verdict } from './model.ts';
+
+export type Verdict =
+  | { readonly kind: 'accept' | 'drop' | 'return' }
+  | { readonly kind: 'jump' | 'goto'; readonly chain: string };
 
 /** Both ends are included. */
 export type Range = readonly [low: bigint, high: bigint];

@@ -1,6 +1,6 @@
 // Requests to netfilter's netlink subsystems.
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { addon } from '../../datapath/bpf/addon.ts';
+import { addon } from '../bpf/addon.ts';
 import {
   Attributes,
   message,
@@ -8,8 +8,8 @@ import {
   NLM_F_ACK,
   NLM_F_REQUEST,
   parseAnswer,
-} from '../../datapath/netlink/message.ts';
-import { dumpFrom } from '../../datapath/netlink/request.ts';
+} from './message.ts';
+import { dumpFrom } from './request.ts';
 
 export const NFGENMSG_BYTES = 4;
 const ITEMS_A_TURN = 500;

@@ -1,21 +1,15 @@
 // kube-proxy's iptables and IPVS modes open a default-drop firewall for masqueraded Service traffic
 // and for health-check node ports. This plans the same openings, and no others.
-import { type Table, verdictsOf } from '../nat/rules/model.ts';
-import { defaultDrop, Tracer } from '../nat/rules/trace.ts';
-import { anyPacket } from '../nat/views.ts';
+import { type Table, verdictsOf } from './rules/model.ts';
+import { defaultDrop, Tracer } from './rules/trace.ts';
+import { anyPacket } from './views.ts';
 import type { Family } from '../net/address.ts';
-import type { ToolCall } from './tools.ts';
-
-export const ACCEPT_CHAINS = { FORWARD: 'HOLDFAST-FORWARD', INPUT: 'HOLDFAST-NODEPORTS' } as const;
+import { ACCEPT_CHAINS, restoreFilter } from '../migrate/accept-rules.ts';
+import type { ToolCall } from '../migrate/tools.ts';
 
 export interface Openings {
   readonly masqueradeBit: number;
   readonly healthCheckPorts: Readonly<Record<Family, readonly number[]>>;
-}
-
-export function restoreFilter(tool: string, commands: readonly string[]): ToolCall {
-  const input = ['*filter', ...commands, 'COMMIT', ''].join('\n');
-  return { program: `${tool}-restore`, args: ['--noflush', '--wait=30'], input };
 }
 
 /** Undefined if the table is as it should be, or is not iptables' filter table. */
