@@ -94,6 +94,6 @@ export class Agent {
   #faults(): string[] {
     const faults = [...this.parts.datapath.faults(), ...this.parts.netfilter.faults()];
     if (faults.length === 0 && this.#probe.fault !== undefined) faults.push(this.#probe.fault);
-    return [...faults, ...this.nat.faults()];
+    return faults;
   }
 }

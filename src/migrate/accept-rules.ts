@@ -10,7 +10,7 @@ export function restoreFilter(tool: string, commands: readonly string[]): ToolCa
 }
 
 export async function removeAcceptRules(): Promise<void> {
-  for (const { tool, tables } of (await readNetfilter()).ruleSets) {
+  for (const { tool, tables } of (await readNetfilter('filter')).ruleSets) {
     const filter = tables.find(({ name }) => name === 'filter');
     const chains: string[] = Object.values(ACCEPT_CHAINS).filter((chain) =>
       filter?.chains.has(chain),

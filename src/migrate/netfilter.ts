@@ -13,7 +13,8 @@ export interface Netfilter {
   readonly unreadable: readonly string[];
 }
 
-export async function readNetfilter(): Promise<Netfilter> {
+/** `onlyTable` limits what is read of iptables, whose `nat` table can take many seconds. */
+export async function readNetfilter(onlyTable?: string): Promise<Netfilter> {
   const unreadable: string[] = [];
   const note = (error: unknown): [] => {
     unreadable.push(messageOf(error));
@@ -22,10 +23,13 @@ export async function readNetfilter(): Promise<Netfilter> {
 
   const ruleSets = RULE_SETS.map(async ({ tool, family, legacyTables }) => {
     // Merely asking would load the legacy modules, after which iptables-nft warns about them.
-    if (legacyTables && !(existsSync(legacyTables) && (await readFile(legacyTables, 'utf8'))))
-      return [];
+    if (legacyTables) {
+      const inUse = existsSync(legacyTables) ? await readFile(legacyTables, 'utf8') : '';
+      if (inUse === '' || !inUse.includes(onlyTable ?? '')) return [];
+    }
+    const args = onlyTable === undefined ? [] : ['-t', onlyTable];
     const tables: Table[] = [];
-    await eachLine({ program: `${tool}-save`, args: [] }, (line) => addSavedLine(tables, line));
+    await eachLine({ program: `${tool}-save`, args }, (line) => addSavedLine(tables, line));
     return [{ tool, family, tables }];
   });
   const [nftTables, ...read] = await Promise.all([
