@@ -1,8 +1,9 @@
 #include <memory>
+#include <mutex>
 
 #include <bpf/libbpf.h>
 
-#include "support.h"
+#include "thread.h"
 
 namespace holdfast {
 namespace {
@@ -50,8 +51,41 @@ Napi::Value ringOpen(Call call) {
   return result;
 }
 
+Napi::Value ringWatch(Call call) {
+  struct Inbox {
+    std::mutex mutex;
+    Bytes records;
+  };
+  auto map = std::make_shared<Descriptor>(duplicate(toInt(call[0])));
+  auto reader = std::make_shared<RingReader>(map->get());
+  auto inbox = std::make_shared<Inbox>();
+  // With a queue of one, a burst of records makes one call.
+  auto notify =
+      Napi::ThreadSafeFunction::New(call.Env(), call[1].As<Napi::Function>(), "ring", 1, 1);
+  auto deliver = [inbox](Napi::Env env, Napi::Function arrived) {
+    std::unique_lock lock(inbox->mutex);
+    Bytes records = std::exchange(inbox->records, {});
+    lock.unlock();
+    arrived({toBuffer(env, records)});
+  };
+  auto thread = std::make_shared<Thread>([map, reader, inbox, notify, deliver](const Thread &self) {
+    while (self.wait(map->get(), -1)) {
+      Bytes records = reader->drain();
+      std::lock_guard lock(inbox->mutex);
+      inbox->records.insert(inbox->records.end(), records.begin(), records.end());
+      if (notify.NonBlockingCall(deliver) == napi_closing)
+        return;
+    }
+    notify.Release();
+  });
+  return Napi::Function::New(call.Env(), [thread](Call) { thread->stop(); });
+}
+
 } // namespace
 
-void defineRing(Napi::Object exports) { define(exports, "ringOpen", ringOpen); }
+void defineRing(Napi::Object exports) {
+  define(exports, "ringOpen", ringOpen);
+  define(exports, "ringWatch", ringWatch);
+}
 
 } // namespace holdfast

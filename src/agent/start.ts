@@ -4,6 +4,7 @@ import { registerDatapathMetrics } from '../datapath/observe/metrics.ts';
 import { startTakeOver } from '../migrate/take-over.ts';
 import { adopt } from '../sync/audit.ts';
 import { BpfMaps } from '../sync/writers/bpf-maps.ts';
+import { followLocalBackends } from '../sync/writers/local-backends.ts';
 import { NetfilterNat } from '../sync/writers/netfilter-nat.ts';
 import { Agent, type AgentParts } from './agent.ts';
 import { listenForProbes } from './probe/listeners.ts';
@@ -17,6 +18,7 @@ export async function startAgent(opened: Opened, signal: AbortSignal): Promise<A
   const tables = new BpfMaps(datapath);
   const cache = await adopt(tables);
   const netfilter = new NetfilterNat({ config, registry, datapath, maps: tables, cache });
+  await followLocalBackends(tables, cache, datapath.tables.local_backends);
   const builtIn = await listenForProbes(cache, signal);
 
   const agent = new Agent({ ...opened, tables, cache, netfilter, builtIn });

@@ -1,5 +1,6 @@
 import { create } from '@bufbuild/protobuf';
 import type { ApiContext } from './context.ts';
+import { FastPathView } from '../datapath/fastpath/describe.ts';
 import { addressesOf, type Destination, formatDestination, WILDCARD } from '../model/frontends.ts';
 import type { Claim } from '../model/claims.ts';
 import { proxiedPort } from '../model/proxied-port.ts';
@@ -20,7 +21,11 @@ interface Question {
   readonly destination: Destination;
 }
 
-export function explain(api: ApiContext, request: pb.ExplainRequest): pb.ExplainResponse {
+export async function explain(
+  api: ApiContext,
+  request: pb.ExplainRequest,
+): Promise<pb.ExplainResponse> {
+  const fastPath = await FastPathView.read(api.datapath.tables);
   const question = questionOf(api, request);
   const { node, client, destination } = question;
   const asNodePort = { ...destination, address: WILDCARD[familyOf(destination.address)] };
@@ -32,6 +37,7 @@ export function explain(api: ApiContext, request: pb.ExplainRequest): pb.Explain
     from: client.address,
     origin: client.origin,
     natMode: api.nat.status().mode,
+    fastPath: fastPath.explain(destination, request.from === '' ? undefined : client.address),
   });
   for (const frontend of tried) {
     const claim = api.view.winnerOf(frontend);

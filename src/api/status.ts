@@ -1,11 +1,14 @@
 import { create } from '@bufbuild/protobuf';
 import type { ApiContext } from './context.ts';
 import { countFlows } from '../datapath/observe/counters.ts';
+import { readTotals } from '../datapath/observe/traffic.ts';
 import { VERSION } from '../version.ts';
 import { type GetStatusResponse, GetStatusResponseSchema } from './gen/holdfast/v1/status_pb.ts';
 
-export function statusOf(api: ApiContext): GetStatusResponse {
+export async function statusOf(api: ApiContext): Promise<GetStatusResponse> {
   const { config, view, source, datapath, health, nat } = api;
+  const fastPathPackets = datapath.tables.fast_totals.get(0)?.attributed;
+  const usages = [...(await readTotals(datapath.tables)).values()];
   const problems = health.problems();
   const { ageMs, ...sourceStatus } = source.status();
   const { hooks, warnings, ...datapathStatus } = datapath.status();
@@ -32,6 +35,8 @@ export function statusOf(api: ApiContext): GetStatusResponse {
         target: targetName,
       })),
       flows: countFlows(datapath.tables),
+      servicePackets: BigInt(usages.reduce((sum, { packets }) => sum + packets, 0)),
+      fastPathPackets,
     },
     nat: nat.status(),
     tables: view.tables(),

@@ -2,6 +2,7 @@
 import type { MessageInitShape } from '@bufbuild/protobuf';
 import { Code, ConnectError } from '@connectrpc/connect';
 import type { ApiContext } from './context.ts';
+import { withFastPath } from '../datapath/fastpath/describe.ts';
 import type { TrafficFilter } from '../datapath/observe/conversation.ts';
 import { readFlows } from '../datapath/observe/flows.ts';
 import { readTrace } from '../datapath/observe/trace.ts';
@@ -16,7 +17,8 @@ export async function* listFlows(
   request: pb.ListFlowsRequest,
 ): AsyncGenerator<MessageInitShape<typeof pb.ListFlowsResponseSchema>> {
   const flows: MessageInitShape<typeof pb.FlowSchema>[] = [];
-  for await (const row of readFlows(api.datapath.tables, filterOf(request.filter))) {
+  const { tables } = api.datapath;
+  for await (const row of withFastPath(tables, readFlows(tables, filterOf(request.filter)))) {
     const { seenAs, state, flags, idleSeconds, ...conversation } = row;
     flows.push({ conversation, seenAs, state, flags: [...flags], idleSeconds });
     if (flows.length === FLOWS_PER_RESPONSE) yield { flows: flows.splice(0) };

@@ -1,13 +1,14 @@
 // Every kind of frontend carries traffic, on each of the datapath's paths.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
+import { crossings, speedUp, talkOn } from '../lab/fast-path/index.ts';
 import { FAMILIES, Lab, TRANSPORTS } from '../lab/index.ts';
 
 // XDP leaves a packet to tc while its checksum is unfinished, as on a veth that offloads it.
 const PATHS = [
   { name: 'by default', flags: [], source: 'api' },
   { name: 'with checksums verified in software', flags: [], offloads: false },
-  { name: 'without the short cut', flags: ['--short-cut=off'], shortCut: false },
+  { name: 'without the fast path', flags: ['--short-cut=off'], fastPath: false },
   { name: 'with native XDP', flags: ['--xdp=native'], xdp: 'xdp', offloads: false },
   { name: 'with generic XDP', flags: ['--xdp=generic'], xdp: 'xdpgeneric', offloads: false },
   { name: 'with XDP and unfinished checksums', flags: ['--xdp=generic'], xdp: 'xdpgeneric' },
@@ -17,7 +18,7 @@ const FLAVOURS = TRANSPORTS.flatMap((protocol) => FAMILIES.map((family) => [prot
 /** Many segments for TCP, and a datagram that needs no fragments. */
 const LARGE = { TCP: 300_000, UDP: 1200 };
 
-for (const { name, flags, source = 'manifests', shortCut = true, offloads, xdp } of PATHS) {
+for (const { name, flags, source = 'manifests', fastPath = true, offloads, xdp } of PATHS) {
   describe(name, () => {
     let lab, node, clients, services;
 
@@ -66,19 +67,14 @@ for (const { name, flags, source = 'manifests', shortCut = true, offloads, xdp }
       });
     }
 
-    test(`a flow from outside to another node ${shortCut ? 'leaves' : 'stays on'} the stack`, async () => {
+    test(`a flow from outside to another node ${fastPath ? 'leaves' : 'stays on'} the stack`, async () => {
       const [outsider, remote] = [clients[2], services[1]];
-      const requests = 50;
       for (const flavour of FLAVOURS) {
-        const forwarded = await countForwarded(node);
         const connection = await outsider.connect(remote.nodePort(node, ...flavour));
-        for (let count = 0; count < requests; count++) {
-          assert.equal((await connection.request()).backend, 'remote');
-        }
-        const seen = await forwarded();
+        const talk = talkOn(connection);
+        if (fastPath) await speedUp([node], talk, `${flavour}`);
+        else assert.ok((await crossings([node], talk))[0] >= 2, `${flavour}`);
         await connection.close();
-        const [least, most] = shortCut ? [1, 10] : [2 * requests, Infinity];
-        assert.ok(seen >= least && seen <= most, `netfilter saw ${seen} packets of ${flavour}`);
       }
     });
 
@@ -89,20 +85,9 @@ for (const { name, flags, source = 'manifests', shortCut = true, offloads, xdp }
     });
 
     test('the only netfilter rules are the network’s own', async () => {
+      await node.nft('add table inet stack\ndelete table inet stack');
       assert.equal(await node.run(['nft', 'list', 'tables']), 'table inet cni\n');
       assert.equal(await node.run(['iptables-legacy-save']), '');
     });
   });
-}
-
-/** Starts counting what crosses the node's forward hook. The function returned ends the count. */
-async function countForwarded(node) {
-  await node.nft(
-    'add table inet count; add chain inet count forward { type filter hook forward priority 0; counter; }',
-  );
-  return async () => {
-    const listing = await node.run(['nft', 'list', 'table', 'inet', 'count']);
-    await node.nft('delete table inet count');
-    return Number(/packets (\d+)/.exec(listing)[1]);
-  };
 }

@@ -85,6 +85,7 @@ function summaryOf({
   match,
   differences,
   natMode,
+  fastPath,
 }: ExplainResponse): Section {
   return {
     rows: [
@@ -95,6 +96,7 @@ function summaryOf({
       ['Client', `${from}, ${CLIENTS[origin] ?? origin}`],
       ...(match ? matchRows(match) : []),
       ...(match && natMode ? [['NAT', NAT_MODES[natMode] ?? natMode]] : []),
+      ...(match ? fastPath.map((line) => ['Fast path', line]) : []),
       ...(differences.length > 0
         ? labelled('Maps differ', differences, 'red')
         : [['Maps', 'agree']]),

@@ -1,14 +1,16 @@
+import { type OnFastPath, withFastPath } from '../../datapath/fastpath/describe.ts';
 import { PinnedDatapath } from '../../datapath/loader/pinned.ts';
 import { type FlowRow, readFlows } from '../../datapath/observe/flows.ts';
 import { defineCommand, JSON_FLAG } from '../command.ts';
 import { type Columns, printRows } from '../output.ts';
 import { CONVERSATION_COLUMNS, formatEndpoint, TRAFFIC_FILTERS } from '../traffic.ts';
 
-const COLUMNS: Columns<FlowRow> = {
+const COLUMNS: Columns<FlowRow & OnFastPath> = {
   ...CONVERSATION_COLUMNS,
   'SEEN-AS': (row) => formatEndpoint(row.seenAs),
   STATE: (row) => row.state,
   IDLE: (row) => `${row.idleSeconds}s`,
+  'FAST-PATH': (row) => row.fastPath,
   FLAGS: (row) => row.flags.join(','),
 };
 
@@ -24,6 +26,7 @@ Examples:
 
   async run({ flags }) {
     const { tables } = new PinnedDatapath(flags['bpf-root']);
-    await printRows(readFlows(tables, { ...flags, protocol: flags.proto }), COLUMNS, flags);
+    const flows = readFlows(tables, { ...flags, protocol: flags.proto });
+    await printRows(withFastPath(tables, flows), COLUMNS, flags);
   },
 });

@@ -85,6 +85,8 @@ interface Addon {
   ): Promise<Batch & { cursor: Buffer | undefined }>;
   mapCount(fd: number): Promise<number>;
   ringOpen(fd: number): Ring;
+  /** Calls back with the records, end to end, as soon as there are any. */
+  ringWatch(fd: number, arrived: (records: Buffer) => void): Stop;
   /** Keeps writing CLOCK_MONOTONIC, in nanoseconds, to the first element of an array. */
   startHeartbeat(fd: number, periodMs: number): Stop;
 

@@ -11,6 +11,7 @@ import type { NodeFacts } from '../attach/node-entries.ts';
 import { addon, builtFile, type Stop } from '../bpf/addon.ts';
 import type { BpfMap } from '../bpf/map.ts';
 import { BpfObject } from '../bpf/object.ts';
+import { FastPath } from '../fastpath/fast-path.ts';
 import { type Tables, tablesOf } from '../maps/table.ts';
 import { watchFilters } from '../netlink/clsact.ts';
 import { watchInterfaces } from '../netlink/interfaces.ts';
@@ -51,6 +52,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
   readonly #installation: Installation;
   readonly #attachments: Attachments;
   readonly #follower: Follower;
+  readonly #fastPath: FastPath;
   readonly #reporter: Reporter;
   readonly #verifyPeriodMs: number;
   readonly #usesClsact: boolean;
@@ -80,6 +82,13 @@ export class Datapath extends EventEmitter<DatapathEvents> {
     this.#attachments = new Attachments(folder);
     this.#follower = new Follower(config, hooks, this.tables, this.#attachments);
     this.#usesClsact = hooks.tc === 'clsact';
+    this.#fastPath = new FastPath({
+      mode: config.shortCut,
+      registry,
+      tables: this.tables,
+      loaded: () => this.#installation.current,
+      hooks: () => this.#attachments.hooks,
+    });
     this.#reporter = new Reporter(registry);
     this.#verifyPeriodMs = Math.min(config.syncPeriodMs, MAX_VERIFY_PERIOD_MS);
     const stored = readNote(folder.serving) as NodeFacts | undefined;
@@ -172,6 +181,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
       if (this.#usesClsact) this.#stops.push(watchFilters(() => void this.verify()));
       await this.#pass((findings) => this.#converge(findings, false));
       this.#attached = true;
+      this.#fastPath.start();
     });
   }
 
@@ -208,8 +218,9 @@ export class Datapath extends EventEmitter<DatapathEvents> {
   }
 
   close(): Promise<void> {
-    return this.#queue.run(() => {
+    return this.#queue.run(async () => {
       this.#attached = false;
+      await this.#fastPath.stop();
       for (const stop of this.#stops.splice(0)) stop();
       this.#stopHeartbeat?.();
       this.#attachments.close();
@@ -256,6 +267,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
     }
     const { programs } = this.#installation.current;
     await this.#follower.converge({ facts, nat: this.natMode, programs, verify, findings });
+    this.#fastPath.check();
     this.emit('followed');
   }
 

@@ -135,6 +135,13 @@ export function setTcpTimeout(tuple: Tuple, seconds: number): Buffer {
   return writer.close().close().finish();
 }
 
+/** Stops conntrack from judging the entry's TCP windows. */
+export function makeLiberal(tuple: Tuple): Buffer {
+  begin(IPCTNL_MSG.NEW, 0, tuple).open(CTA.PROTOINFO).open(CTA_PROTOINFO.TCP);
+  writeTcpFlags(TCP_FLAG.LIBERAL, TCP_FLAG.LIBERAL);
+  return writer.close().close().finish();
+}
+
 export function parseEntry(payload: Buffer, protocol: Protocol): FoundEntry {
   const find = (...path: number[]): number | undefined =>
     findAttribute(payload, NFGENMSG_BYTES, path);

@@ -1,0 +1,113 @@
+// Says whether a flow is on the fast path, and why not. It reads only the pins.
+import { type Address, joinHostPort } from '../../net/address.ts';
+import { nameOf } from '../maps/codec.ts';
+import { type FastFlow, fastFlowCodec, FastMode, Protocol, Standing } from '../maps/layout.gen.ts';
+import type { Tables } from '../maps/table.ts';
+import type { Endpoint } from '../observe/conversation.ts';
+import type { FlowRow } from '../observe/flows.ts';
+
+const REASONS: Readonly<Record<string, string>> = {
+  off: 'it is turned off by --short-cut=off',
+  ipsec: 'the node has an IPsec policy',
+  paused: 'the agent has not checked the node in the last second',
+  'awaiting-other-direction': 'only one direction is busy, or crosses this node',
+  'awaiting-agent': 'the agent has yet to make the conntrack entry liberal',
+  'input-device': 'packets arrive on a device with a tc filter, or of a kind that it does not know',
+  'output-device': 'packets leave by a device with a tc filter, or of a kind that it does not know',
+  'packet-altered': 'the node changes more than addresses, ports and the TTL',
+  'not-established': 'conntrack does not take the connection to be established',
+  'conntrack-zone': 'the conntrack entry is in a zone, or cannot be looked up',
+  'conntrack-helper': 'a conntrack helper, SYN proxy or flowtable handles it',
+  closing: 'the connection is closing',
+};
+
+export interface OnFastPath {
+  /** `on`, `quiet` for a flow that is not in the cache, or a key of `REASONS`. */
+  readonly fastPath: string;
+}
+
+type Request = Pick<FlowRow, 'protocol' | 'client' | 'frontend'>;
+
+export async function* withFastPath(
+  tables: Tables,
+  rows: AsyncIterable<FlowRow>,
+): AsyncGenerator<FlowRow & OnFastPath> {
+  const view = await FastPathView.read(tables);
+  for await (const row of rows) {
+    const fastPath = view.stateOf(row);
+    const flags = fastPath === 'on' ? [...row.flags, 'short-cut'] : row.flags;
+    yield Object.assign(row, { fastPath, flags });
+  }
+}
+
+export class FastPathView {
+  /** Why no flow on the node is on the fast path, if that is so. */
+  readonly #halt: string | undefined;
+  readonly #flows: ReadonlyMap<string, FastFlow>;
+
+  private constructor(halt: string | undefined, flows: readonly FastFlow[]) {
+    this.#halt = halt;
+    this.#flows = new Map(flows.map((flow) => [nameOfRequest(requestOf(flow.key)), flow]));
+  }
+
+  static async read(tables: Tables): Promise<FastPathView> {
+    const { mode = FastMode.OFF, checkedUntil = 0n } = tables.fast_settings.get(0) ?? {};
+    if (mode < FastMode.SERVICES) return new FastPathView(nameOf(FastMode, mode), []);
+    if (checkedUntil < process.hrtime.bigint()) return new FastPathView('paused', []);
+
+    const tags = (await tables.fast_buckets.dump()).flatMap(({ value }) => value.tags);
+    const flows = [];
+    let index = 0;
+    for await (const { values } of tables.fast_flows.map.batches()) {
+      for (let at = 0; at < values.length; at += fastFlowCodec.size) {
+        if (tags[index++]) flows.push(fastFlowCodec.read(values, at));
+      }
+    }
+    return new FastPathView(undefined, flows);
+  }
+
+  /** Either direction being on it counts. */
+  stateOf(request: Request): string {
+    const flow = this.#flows.get(nameOfRequest(request));
+    if (!flow) return this.#halt ?? 'quiet';
+    const { protocol, client, frontend } = requestOf(flow.action.to);
+    const answers = this.#flows.get(
+      nameOfRequest({ protocol, client: frontend, frontend: client }),
+    );
+    const isOn = [flow, answers].some((each) => each?.standing === Standing.LEASED);
+    return isOn ? 'on' : nameOf(Standing, flow.standing);
+  }
+
+  /** A line about the node, then one for each state that the busy flows to a frontend are in. */
+  explain(to: Endpoint & { protocol: string }, from: Address | undefined): string[] {
+    if (this.#halt) return [`no: ${REASONS[this.#halt]}`];
+    const counts = new Map<string, number>();
+    for (const { key } of this.#flows.values()) {
+      const request = requestOf(key);
+      const { protocol, client, frontend } = request;
+      if (protocol !== to.protocol || frontend.address !== to.address || frontend.port !== to.port)
+        continue;
+      if (from !== undefined && client.address !== from) continue;
+      const state = this.stateOf(request);
+      counts.set(state, (counts.get(state) ?? 0) + 1);
+    }
+    const lines = [...counts].map(([state, count]) => {
+      const flows = count === 1 ? '1 flow is' : `${count} flows are`;
+      return state === 'on' ? `${flows} on it` : `${flows} not: ${REASONS[state] ?? state}`;
+    });
+    return ['for the busy TCP and UDP flows that this node forwards', ...lines];
+  }
+}
+
+function requestOf(tuple: FastFlow['key']): Request {
+  return {
+    protocol: nameOf(Protocol, tuple.protocol).toUpperCase(),
+    client: { address: tuple.source, port: tuple.sourcePort },
+    frontend: { address: tuple.destination, port: tuple.destinationPort },
+  };
+}
+
+function nameOfRequest({ protocol, client, frontend }: Request): string {
+  const [from, to] = [client, frontend].map(({ address, port }) => joinHostPort(address, port));
+  return `${protocol} ${from} ${to}`;
+}

@@ -1,0 +1,78 @@
+// Decides which devices the fast path may bypass. Nothing here has effects.
+import type { Hook } from '../attach/hooks.ts';
+import type { Interface, Network } from '../attach/network.ts';
+import { BypassFlags, FAST_TUNNEL_DEVICES, type TunnelDevice } from '../maps/layout.gen.ts';
+import { type Direction, DIRECTIONS } from '../netlink/clsact.ts';
+import type { ByDirection, Survey } from './survey.ts';
+
+/** These send a frame as it is, with nothing from its route. Hardware has no kind. */
+const KNOWN_KINDS = new Set([undefined, 'veth', 'bond', 'team', 'vlan', 'macvlan', 'vxlan']);
+
+export interface DeviceFacts {
+  readonly network: Network;
+  readonly survey: Survey;
+  readonly foreignPrograms: ByDirection;
+  readonly hooks: readonly Pick<Hook, 'mechanism' | 'point' | 'target'>[];
+  /** Before Linux 6.7, a packet that skips a veth is missing from the pod's traffic counters. */
+  readonly countsPeerRedirects: boolean;
+}
+
+export interface DevicePlan {
+  /** `BypassFlags` by index, for the devices that have any. */
+  readonly flags: ReadonlyMap<number, number>;
+  readonly tunnels: readonly TunnelDevice[];
+}
+
+export function planDevices(facts: DeviceFacts): DevicePlan {
+  const { network, survey, foreignPrograms, hooks } = facts;
+  const hooked = new Set(
+    hooks.map(({ mechanism, point, target }) => `${mechanism === 'xdp' ? 'xdp' : point} ${target}`),
+  );
+  const isFiltered = (index: number, direction: Direction): boolean =>
+    survey.filtered[direction].has(index) || foreignPrograms[direction].has(index);
+  const isBare = (index: number): boolean =>
+    !survey.shaped.has(index) && !DIRECTIONS.some((direction) => isFiltered(index, direction));
+
+  // A packet also skips the devices between two edges: a bridge, or a macvlan on an uplink.
+  const inner = network.interfaces.filter((each) => !network.isEdge(each) && !isBare(each.index));
+  const isUnderInnerRules = ({ index, master }: Interface): boolean =>
+    inner.some(
+      (each) =>
+        each.index === master || (each.kind !== 'veth' && survey.lowers.get(each.index) === index),
+    );
+  const isUnderstood = (device: Interface): boolean =>
+    device.framing === 'ethernet' &&
+    KNOWN_KINDS.has(device.kind) &&
+    !survey.vxlans.get(device.index)?.isExternal &&
+    (device.master === undefined || network.bridgeOf(device) !== undefined) &&
+    DIRECTIONS.every((direction) => hooked.has(`${direction} ${device.index}`)) &&
+    !isUnderInnerRules(device);
+
+  const flags = new Map<number, number>();
+  const tunnels: TunnelDevice[] = [];
+  for (const device of network.interfaces.filter(isUnderstood)) {
+    const { index, kind, peerNetns, master } = device;
+    const mayEnter = !isFiltered(index, 'egress');
+    const maySkipQueue = mayEnter && !survey.shaped.has(index);
+    const leadsToPod = kind === 'veth' && peerNetns !== undefined && !network.isUplink(device);
+    flags.set(
+      index,
+      (isFiltered(index, 'ingress') ? 0 : BypassFlags.FROM) |
+        (mayEnter ? BypassFlags.TO : 0) |
+        (maySkipQueue && leadsToPod && facts.countsPeerRedirects ? BypassFlags.TO_PEER : 0) |
+        (maySkipQueue && kind !== 'vxlan' && hooked.has(`xdp ${index}`) ? BypassFlags.TO_XDP : 0),
+    );
+
+    const vxlan = survey.vxlans.get(index);
+    if (vxlan?.isPlain && isBare(index) && master === undefined) {
+      const [lowestPort, beyond] = vxlan.sourcePorts;
+      tunnels.push({
+        ifindex: index,
+        port: vxlan.port,
+        lowestPort,
+        portCount: beyond - lowestPort,
+      });
+    }
+  }
+  return { flags, tunnels: tunnels.slice(0, FAST_TUNNEL_DEVICES) };
+}
