@@ -16,7 +16,7 @@ const [pod, outsider] = await Promise.all([
 const web = await lab.expose('web', { backends: [pod] });
 
 const usesNetfilter = async () => (await metric(node, 'holdfast_nat_mode{mode="netfilter"}')) === 1;
-const becomesNetfilter = () => eventually(async () => assert.ok(await usesNetfilter()));
+const becomesNetfilter = () => eventually(async () => assert.equal(await usesNetfilter(), true));
 const verdictOf = async (target) => (await outsider.probe(target, { timeoutMs: 500 })).verdict;
 async function startAfresh(flags = []) {
   await holdfast.remove();

@@ -323,7 +323,7 @@ test('a reader sees every change, and is not woken by the proxies', async (t) =>
   assert.equal(events, 1);
 
   await nft('add chain inet t old; add rule inet t c jump old');
-  await eventually(() => assert.ok(events > 1));
+  await eventually(() => assert.notEqual(events, 1));
   await reasons();
   await nft('rename chain inet t old new');
   await nft('add rule inet t new tcp dport 30080 drop');
