@@ -1,4 +1,4 @@
-// On every network, what others have set up on the node keeps working.
+// On every network, what others have set up on the node keeps working, even under BPF NAT.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { both, eventually, FAMILIES, forBothFamilies, Lab, PLAIN_NETWORKS } from '../lab/index.ts';
@@ -41,7 +41,7 @@ for (const network of PLAIN_NETWORKS) {
     const nodePort = (service) => direct(node, service.nodePortNumber);
 
     before(async () => {
-      lab = await Lab.start({ network, source: 'manifests' });
+      lab = await Lab.start({ network, source: 'manifests', flags: ['--nat=bpf'] });
       node = lab.nodes[0];
       const hostPorts = ['tcp', 'udp'].map((protocol) => ({
         hostPort: HOST_PORT,

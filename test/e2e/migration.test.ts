@@ -107,9 +107,11 @@ for (const mode of MODES) {
 
     await t.test('Holdfast serves beside kube-proxy, then takes over, with no loss', async () => {
       const loads = await startLoads(traffic);
-      const agent = holdfast.launch();
+      // Left to itself, it would choose netfilter NAT for the rule in the raw table.
+      const nat = mode === 'iptables-nft' ? 'netfilter' : 'bpf';
+      const agent = holdfast.launch(nat === 'bpf' ? ['--nat=bpf'] : []);
       await agent.waitForOutput(/Serving beside kube-proxy/);
-      await agent.waitForOutput(/Chose the NAT mode.*netfilter/);
+      await agent.waitForOutput(new RegExp(`Chose the NAT mode mode=${nat}`));
       await loads.advance();
       assert.ok(
         (await rules()).includes(web.clusterIPs.IPv4),
