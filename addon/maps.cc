@@ -71,7 +71,9 @@ Napi::Value mapUpdate(Call call) {
   uint32_t wanted = countKeys(keys, shape);
   requireSize(values, wanted * shape.value);
   uint32_t written = wanted;
-  if (bpf_map_update_batch(fd, keys.data(), values.data(), &written, nullptr) < 0) {
+  // Some kinds of map, such as an array of programs, take no batches.
+  if ((wanted == 1 ? bpf_map_update_elem(fd, keys.data(), values.data(), BPF_ANY)
+                   : bpf_map_update_batch(fd, keys.data(), values.data(), &written, nullptr)) < 0) {
     auto error = SystemError{"write a map entry", errno}.toJs(call.Env());
     // The count comes back untouched if the kernel refused the batch as a whole.
     error.Set("written", Napi::Number::New(call.Env(), written == wanted ? 0 : written));

@@ -11,12 +11,13 @@ enum constants {
 #else
   LAYOUT_VERSION = 2,
 #endif
-  // A flow is found under at most this many tuples.
-  TUPLES_PER_FLOW = 4,
-  // Room in the flow queue beyond its limit, for CPUs that admit a flow at the same moment.
-  FLOW_QUEUE_SLACK = 1024,
-  // So many keys fit in the packet that `adopt_flows` is run on.
-  FLOWS_ADOPTED_AT_ONCE = 64,
+  // With its key and the map's own header, a page of flows fills a 4 KiB allocation.
+  FLOWS_PER_PAGE = 28,
+  // The index has a bucket for so many flows. At four keys each, they fill about half of it.
+  FLOWS_PER_BUCKET = 2,
+  SLOTS_PER_BUCKET = 15,
+  // So many keys fit in the packet that `import_flows` is run on.
+  FLOWS_IMPORTED_AT_ONCE = 64,
   // The width of an index into `flow_pairs`.
   FLOW_PAIR_BITS = 15,
   // The port that the node's sockets connect to on the stand-in address.
@@ -27,6 +28,10 @@ enum constants {
   ANSWER_TIMEOUT_MS = 1000,
   // How many of a set's backends the nftables table knows, for packets that carry no tag.
   FALLBACK_BACKENDS = 8,
+  // The histogram of handshake times. Each bound is four times the one before, and the last is
+  // open.
+  HANDSHAKE_BUCKETS = 8,
+  FIRST_HANDSHAKE_BOUND_US = 64,
 };
 
 // IPv4 is stored IPv4-mapped, so that both families take one path.
@@ -220,13 +225,15 @@ struct device_key {
 };
 
 enum device_flags : __u32 {
-  // An Ethernet device that faces other machines. Only flows that arrive here take the short cut.
+  // An Ethernet device that faces other machines.
   DEVICE_UPLINK = 1 << 0,
   DEVICE_BRIDGE_PORT = 1 << 1,
   // The local detector takes whatever arrives here for a pod's traffic.
   DEVICE_POD = 1 << 2,
   // The XDP program is attached, so frames can be redirected here.
   DEVICE_XDP = 1 << 3,
+  // It has addresses on several subnets, so the SNAT address is looked up in `subnets`.
+  DEVICE_MANY_SUBNETS = 1 << 4,
 };
 
 // One for each device of the node, hooked or not.
@@ -236,6 +243,27 @@ struct device {
   enum device_flags flags;
   // The id of the network namespace at the other end of a veth, or -1.
   __s32 peer_netns;
+};
+
+// `prefix_length` counts the 32 bits of the ifindex, then bits of the 16-byte address.
+struct subnet_key {
+  __u32 prefix_length;
+  __u32 ifindex;
+  struct address address;
+};
+
+struct subnet {
+  struct address source;
+};
+
+// The MAC address of one of the node's own devices.
+struct mac_key {
+  __u8 bytes[6];
+};
+
+// The value in a map that is a set.
+struct present {
+  __u32 pad;
 };
 
 enum settings_flags : __u32 {
@@ -278,6 +306,16 @@ struct settings {
   __u32 pad;
 };
 
+// Conntrack's other timeouts, in seconds. No flag sets them, so they are the node's sysctls.
+struct tcp_timeouts {
+  __u32 syn_sent;
+  __u32 syn_recv;
+  __u32 unacknowledged;
+  __u32 fin_wait;
+  __u32 time_wait;
+  __u32 close;
+};
+
 struct moment {
   instant at;
 };
@@ -297,55 +335,74 @@ struct tuple {
   __u16 pad;
 } __attribute__((aligned(8)));
 
-// A flow has three tuples: the client's (client to frontend), the inner one that the node's stack
-// sees (client to backend), and the one on the wire (masqueraded client to backend).
-enum role : __u8 {
-  // Keyed by the client's tuple. Holds the state; the other roles point to it.
-  ROLE_OWNER,
-  ROLE_INNER,
-  ROLE_INNER_REPLY,
-  ROLE_WIRE_REPLY,
-};
-
 enum flow_state : __u8 {
   FLOW_OPENING,
   FLOW_REPLIED,
-  // The client has acknowledged the backend's answer. From here on a flood cannot evict the flow.
+  // The client has acknowledged the backend's answer.
   FLOW_ESTABLISHED,
   FLOW_HALF_CLOSED,
   FLOW_CLOSED,
 };
 
-enum flow_flags : __u16 {
+enum flow_flags : __u32 {
   FLOW_MASQUERADE = 1 << 0,
-  // It arrived on an uplink, and is answered through the same one.
   FLOW_FROM_UPLINK = 1 << 1,
   // It is the node's own, taken on its way out.
   FLOW_FROM_NODE = 1 << 2,
-  FLOW_SHORT_CUT_ALLOWED = 1 << 3,
+  // Opened by layout 1's short cut. Conntrack does not know it, so it must go on past the stack.
   FLOW_SHORT_CUT = 1 << 4,
   // The backend has one of the node's own addresses.
   FLOW_TO_NODE = 1 << 5,
-  // A link that outlives a UDP flow's move, so that answers on their way still arrive.
+  // It has been replaced, and keeps only its reply keys: for late answers, or to hold its SNAT
+  // port.
   FLOW_RETIRED = 1 << 6,
   // It is counted in its backend's `connections`.
   FLOW_IS_LOAD = 1 << 7,
   // Its answers, or their absence, bear on its backend's health.
   FLOW_WATCHED = 1 << 8,
-  // Netfilter translates it. Its owner is the tuple that a hook sees, and its one link the reverse.
+  // Netfilter translates it, and the flow table only observes it.
   FLOW_NETFILTER = 1 << 9,
+
+  // The rest are bookkeeping, which `flow list` leaves out.
+  // `traffic` has counted it as a connection.
+  FLOW_COUNTED = 1 << 16,
+  // Some of its packets pass unseen, so its TCP windows are out of date.
+  FLOW_LIBERAL = 1 << 17,
+  // UDP that was still in use two seconds after it began, as in conntrack.
+  FLOW_STREAM = 1 << 18,
+  // Its SNAT address was in `addresses`, so the flow ends if that goes.
+  FLOW_SOURCE_LISTED = 1 << 19,
+  // Its Service had another backend to offer.
+  FLOW_CAN_MOVE = 1 << 20,
+  // The backend refused it, or was unreachable.
+  FLOW_FAILED = 1 << 21,
+  // `backend_health` has counted a failure for it.
+  FLOW_FAILURE_COUNTED = 1 << 22,
 };
 
-enum flow_marks : __u8 {
+enum peer_marks : __u8 {
   MARK_FIN = 1 << 0,
-  // Client only: a SYN arrived in mid-connection, and the backend has said nothing since.
-  MARK_STRAY_SYN = 1 << 1,
+  MARK_RESET = 1 << 1,
+  // Client only: a new SYN arrived in mid-connection, and the backend has said nothing since.
+  MARK_STRAY_SYN = 1 << 2,
+  // Its SYN offered window scaling.
+  MARK_SCALES = 1 << 3,
+  // Under FLOW_LIBERAL: it has sent data and got no answer.
+  MARK_UNANSWERED = 1 << 4,
+  // Under FLOW_LIBERAL: the last thing heard was its reset, which could not be checked.
+  MARK_UNCHECKED_RESET = 1 << 5,
 };
 
-// What one end of a TCP connection has sent.
-struct tcp_progress {
+// What one end of a TCP connection has sent. For SCTP, `next` is its verification tag.
+struct tcp_peer {
   __u32 next;
   __u32 acknowledged;
+  // The end of the window that the other end has opened to it.
+  __u32 limit;
+  // The largest window that it has advertised, before scaling.
+  __u16 window;
+  __u8 scale;
+  enum peer_marks marks;
 };
 
 struct udp_progress {
@@ -355,70 +412,134 @@ struct udp_progress {
   __u32 removals_seen;
 };
 
-struct connection {
+// The low bits of a flow's `life`. The rest count how often the record has been used.
+enum life_bits : __u32 { LIFE_USED = 1, LIFE_LOCKED = 2, LIFE_STEP = 4 };
+
+// CLOCK_MONOTONIC in milliseconds, modulo 2^32.
+typedef __u32 flow_time;
+
+// One record holds a whole flow. Its keys are not stored: see flow/keys.h.
+struct flow {
+  __u32 life;
+  flow_time seen;
   // Zero for a flow that is no Service's, and is only here because its port clashed.
   port_id id;
   // Not yet added to `traffic`: packets in the top 26 bits, bytes in the rest.
   __u64 uncounted;
+  // With their ports, `protocol` and `side`: the client's packets as they first meet a hook.
+  struct address client;
+  struct address destination;
   struct backend backend;
   union {
-    // With `wire_port`, the source on the wire; unset until the first packet leaves.
+    // With `wire_port`, the source after SNAT; unset until the first packet leaves.
     struct address wire_source;
     // Under FLOW_NETFILTER: with `inner_port`, what the client asked for.
     struct address frontend;
   };
-  union {
-    // TCP and SCTP; the client first.
-    struct tcp_progress progress[2];
-    struct udp_progress udp;
-  };
-  enum flow_marks marks[2];
-  // Whether `traffic` has counted it as a connection.
-  __u8 counted;
-  // Tells it from an earlier flow under the same key.
-  __u8 serial;
-};
-
-// Where the short cut last sent the packets that match an entry.
-struct hop {
-  instant looked_up;
-  __u32 ifindex;
-  // The destination, then the source, as in an Ethernet header.
-  __u8 link_addresses[12];
-  // The longest packet that is known to fit.
-  __u32 length;
-  // XDP can transmit there.
-  __u32 takes_xdp;
-};
-
-// A later layout may only add fields at the end: see nat/table.h.
-struct flow {
-  // Of the key alone, since the rest changes in place.
-  seal seal;
-  enum role role;
-  enum flow_state state;
-  enum flow_flags flags;
-  instant seen;
-  __u32 arrival_ifindex;
+  __be16 client_port;
+  __be16 destination_port;
+  // The client's port as the node's stack sees it.
   __be16 inner_port;
   __be16 wire_port;
+  enum protocol protocol;
+  enum side side;
+  enum flow_state state;
+  // A bit for each role whose key is in the index.
+  __u8 keys;
+  enum flow_flags flags;
   union {
-    // ROLE_OWNER
-    struct connection connection;
-    // Every other role
-    struct tuple owner;
+    // When the client first tried, whichever backend that went to.
+    flow_time opened;
+    // In a free record: the number of the next one, plus one.
+    __u32 next_free;
   };
-  struct hop hop;
+  union {
+    // The client first.
+    struct tcp_peer peers[2];
+    struct udp_progress udp;
+    struct {
+      struct tcp_peer pad;
+      // Until the backend answers: when the SYN passed, modulo 2^32.
+      __u32 syn_microseconds;
+    };
+  };
+};
+
+struct flow_page {
+  struct flow flows[FLOWS_PER_PAGE];
+};
+
+// One cache line. A slot is zero, or from the top: bits of a key's hash, its role, and the number
+// of its flow's record.
+struct flow_bucket {
+  __u32 slots[SLOTS_PER_BUCKET];
+  // How many keys found this bucket full and went on to a later one.
+  __u32 overflowed;
+};
+
+struct flow_census {
+  __u64 count;
+  // The first free record's number plus one, and above that a count of changes.
+  __u64 free_list;
+  // Records from here on have never been used.
+  __u32 allocated;
+  // The records that expiry and eviction look at next.
+  __u32 expiry_hand;
+  __u32 eviction_hand;
+  __u32 pad;
 #ifdef TEST_NEXT_LAYOUT
   __u64 added_in_next_layout;
 #endif
 };
 
-struct flow_census {
-  // Keys in the flow queue: one for each flow and each retired link.
-  __u64 count;
-  // The flows of the table before this one have been brought over.
-  __u64 adopted;
+struct flow_table {
+  __u32 max_flows;
+  __u32 buckets;
+  // The width of a record's number in a slot.
+  __u32 number_bits;
+  // Secret, so that no sender can aim at one bucket.
+  __u32 seed;
+};
+
+// The steps by which a flow table takes over from the one before: see flow/handover.h.
+enum handover_step : __u32 { HANDOVER_DEFERRING, HANDOVER_IMPORTING, HANDOVER_DONE };
+
+struct handover {
+  enum handover_step step;
+};
+
+// The places in `previous_programs`.
+enum previous_program : __u32 {
+  PREVIOUS_INGRESS,
+  PREVIOUS_EGRESS,
+  PREVIOUS_INGRESS_RAW,
+  PREVIOUS_EGRESS_RAW,
+};
+
+// Layout 1 kept each flow in a hash map under the client's tuple, and each other key as a link
+// whose `owner` is that tuple.
+struct layout1_flow {
+  __u32 pad;
+  __u8 is_link;
+  enum flow_state state;
+  __u16 flags;
+  instant seen;
+  __u32 arrival_ifindex;
+  __be16 inner_port;
+  __be16 wire_port;
+  union {
+    struct {
+      port_id id;
+      __u64 uncounted;
+      struct backend backend;
+      struct address wire_source;
+      // TCP: next and acknowledged, of the client and then the backend. UDP: `udp_progress`.
+      __u32 progress[4];
+      __u8 marks[2];
+      __u8 counted;
+    };
+    struct tuple owner;
+  };
 };
 
 struct affinity_key {
@@ -441,6 +562,17 @@ struct traffic {
   __u64 moves;
 };
 
+// Keyed by `struct member_key`.
+struct backend_health {
+  __u64 refusals;
+  // Handshakes that met silence, or an unreachable error.
+  __u64 unanswered;
+  // By the backend, after the handshake.
+  __u64 resets;
+  __u64 handshake_microseconds;
+  __u64 handshakes[HANDSHAKE_BUCKETS];
+};
+
 // Keyed by `struct member_key`, and kept only under least-connection or PORT_SKIP_DEAD_BACKENDS.
 struct backend_state {
   __u32 connections;
@@ -459,7 +591,7 @@ struct backend_state {
 
 // ---- Observation ----
 
-// What the datapath decided. Each has a counter, and all but the last can be traced.
+// What the datapath decided. Each has a counter that outlives an upgrade, so add only at the end.
 enum outcome : __u32 {
   OUTCOME_FLOW_OPENED,
   OUTCOME_SOCKET_TRANSLATED,
@@ -484,6 +616,10 @@ enum outcome : __u32 {
   OUTCOME_DROP_SCTP_FRAGMENT,
   OUTCOME_DROP_REWRITE_FAILED,
   OUTCOME_TRACE_LOST,
+  OUTCOME_DROP_NO_MEMORY,
+  OUTCOME_DROP_UNKNOWN_CONNECTION,
+  OUTCOME_DROP_UNKNOWN_PORT,
+  OUTCOME_DROP_BACKEND_FAILED,
   OUTCOME_COUNT,
 };
 

@@ -20,48 +20,59 @@
 
 // Set by the loader.
 const volatile struct load_options {
-  __u32 max_flows;
-  // The size of a value in `previous_flows` while flows move to a new table; otherwise zero.
-  __u32 previous_flow_size;
+  struct flow_table flows;
+  // While flows move to a new table, the one that they come from: `previous_flows` if this has a
+  // size, or else `layout1_flows`.
+  struct flow_table previous;
+  __u32 moves_flows;
   // Whether the kernel offers bpf_skb_ct_lookup.
   __u32 has_conntrack;
-} options = {.max_flows = 1024};
+} options = {};
 
 // Service tables. These are starting sizes: the agent replaces a table that is filling up.
-MAP(services, HASH, struct frontend_key, struct frontend, 1 << 14, BPF_F_NO_PREALLOC);
-MAP(ports, HASH, struct port_key, struct port, 1 << 14, BPF_F_NO_PREALLOC);
-MAP(backends, HASH, struct slot_key, struct slot, 1 << 16, BPF_F_NO_PREALLOC);
-MAP(members, HASH, struct member_key, struct member, 1 << 14, BPF_F_NO_PREALLOC);
+MAP(services, HASH, struct frontend_key, struct frontend, 1 << 13, BPF_F_NO_PREALLOC);
+MAP(ports, HASH, struct port_key, struct port, 1 << 13, BPF_F_NO_PREALLOC);
+MAP(backends, HASH, struct slot_key, struct slot, 1 << 14, BPF_F_NO_PREALLOC);
+MAP(members, HASH, struct member_key, struct member, 1 << 12, BPF_F_NO_PREALLOC);
 // The agent adds one after it removes members, so that a UDP flow need not look each time.
 MAP(member_removals, ARRAY, __u32, struct counter, 1, 0);
-MAP(schedules, HASH, struct schedule_key, struct schedule_page, 1 << 12, BPF_F_NO_PREALLOC);
+MAP(schedules, HASH, struct schedule_key, struct schedule_page, 1 << 8, BPF_F_NO_PREALLOC);
 MAP(source_ranges, LPM_TRIE, struct range_key, struct range, 1 << 20, BPF_F_NO_PREALLOC);
 MAP(tags, HASH, struct member_key, struct tag, 1 << 10, BPF_F_NO_PREALLOC);
-MAP(names, HASH, struct port_key, struct port_name, 1 << 14, BPF_F_NO_PREALLOC);
+MAP(names, HASH, struct port_key, struct port_name, 1 << 13, BPF_F_NO_PREALLOC);
+// The address of every ClusterIP frontend. The agent derives it from `services`.
+MAP(cluster_ips, HASH, struct address, struct present, 1 << 13, BPF_F_NO_PREALLOC);
 
 // The node.
-MAP(addresses, HASH, struct address, struct local_address, 1 << 14, BPF_F_NO_PREALLOC);
-MAP(devices, HASH, struct device_key, struct device, 1 << 14, BPF_F_NO_PREALLOC);
+MAP(addresses, HASH, struct address, struct local_address, 1 << 12, BPF_F_NO_PREALLOC);
+MAP(devices, HASH, struct device_key, struct device, 1 << 13, BPF_F_NO_PREALLOC);
+MAP(subnets, LPM_TRIE, struct subnet_key, struct subnet, 1 << 16, BPF_F_NO_PREALLOC);
+MAP(macs, HASH, struct mac_key, struct present, 1 << 10, BPF_F_NO_PREALLOC);
+MAP(tcp_timeouts, ARRAY, __u32, struct tcp_timeouts, 1, 0);
 MAP(settings, ARRAY, __u32, struct settings, 1, 0);
 MAP(heartbeat, ARRAY, __u32, struct moment, 1, 0);
 
-// The flow table: these four are only ever replaced together. Two are sized from `max_flows`.
-MAP(flows, HASH, struct tuple, struct flow, 1024 * TUPLES_PER_FLOW, BPF_F_NO_PREALLOC);
+// The flow table. These five are only ever replaced together, and the loader sizes the first two.
+// A page is allocated when it is first needed. BPF_F_MMAPABLE aligns the buckets to cache lines.
+MAP(flows, HASH, __u32, struct flow_page, 1, BPF_F_NO_PREALLOC);
+MAP(flow_index, ARRAY, __u32, struct flow_bucket, 1, BPF_F_MMAPABLE);
 MAP(flow_census, ARRAY, __u32, struct flow_census, 1, 0);
-// How many keys of `flows` there are for each hash of a side and two addresses.
+// How many keys there are for each hash of a side and two addresses.
 MAP(flow_pairs, ARRAY, __u32, struct counter, 1 << FLOW_PAIR_BITS, 0);
-struct {
-  __uint(type, BPF_MAP_TYPE_QUEUE);
-  __type(value, struct tuple);
-  __uint(max_entries, 1024 + FLOW_QUEUE_SLACK);
-} flow_queue SEC(".maps");
+MAP(flow_handover, ARRAY, __u32, struct handover, 1, 0);
 
-// The table being replaced. It is pinned only while `previous_flow_size` is set.
-MAP(previous_flows, HASH, struct tuple, struct flow, 1, BPF_F_NO_PREALLOC);
+// The table being replaced, and its programs. These are pinned only while `moves_flows` is set.
+MAP(previous_flows, HASH, __u32, struct flow_page, 1, BPF_F_NO_PREALLOC);
+MAP(previous_index, ARRAY, __u32, struct flow_bucket, 1, BPF_F_MMAPABLE);
+MAP(layout1_flows, HASH, struct tuple, struct layout1_flow, 1, BPF_F_NO_PREALLOC);
+MAP(previous_programs, PROG_ARRAY, __u32, __u32, PREVIOUS_EGRESS_RAW + 1, 0);
 
-MAP(affinity, LRU_HASH, struct affinity_key, struct affinity, 1 << 16, 0);
-MAP(traffic, LRU_HASH, struct member_key, struct traffic, 1 << 14, 0);
-MAP(backend_states, LRU_HASH, struct member_key, struct backend_state, 1 << 14, 0);
+// An LRU map takes all its memory at once, so these start small. The agent enlarges them when
+// Services need them: see src/datapath/loader/map-sizes.ts.
+MAP(affinity, LRU_HASH, struct affinity_key, struct affinity, 1 << 8, 0);
+MAP(traffic, LRU_HASH, struct member_key, struct traffic, 1 << 11, 0);
+MAP(backend_health, LRU_HASH, struct member_key, struct backend_health, 1 << 11, 0);
+MAP(backend_states, LRU_HASH, struct member_key, struct backend_state, 1 << 8, 0);
 MAP(counters, PERCPU_ARRAY, __u32, struct counter, OUTCOME_COUNT, 0);
 
 // Events are sent until this moment, which a reader keeps moving ahead while it lives.
@@ -76,6 +87,8 @@ const volatile struct exported_types {
   enum constants constants;
   enum seal_constants seal_constants;
   enum tag_bits tag_bits;
+  enum life_bits life_bits;
+  enum previous_program previous_program;
   enum family family;
   struct trace_event trace_event;
 } exported_types = {};

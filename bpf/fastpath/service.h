@@ -2,7 +2,7 @@
 // Tells a Service's traffic from the rest.
 #pragma once
 
-#include "../nat/skip.h"
+#include "../flow/skip.h"
 #include "conntrack.h"
 
 // On the backend's node there is no flow, only the destination to go by.

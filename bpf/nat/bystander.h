@@ -5,11 +5,12 @@
 
 #include "../packet/headers.h"
 #include "../packet/packet.h"
-#include "table.h"
+#include "unknown.h"
 
-INLINE bool is_mid_stream(struct frame frame, __u32 l4) {
+INLINE bool is_plain_segment(struct frame frame, __u32 l4, const struct address *destination,
+                             enum side side) {
   const struct tcphdr *tcp = HEADER_AT(frame, l4, struct tcphdr);
-  return tcp && tcp->ack;
+  return tcp && tcp->ack && (side == SIDE_EGRESS || is_plain_destination(destination, tcp->dest));
 }
 
 INLINE bool is_ipv4_bystander(struct frame frame, __u32 l3, enum side side) {
@@ -18,14 +19,15 @@ INLINE bool is_ipv4_bystander(struct frame frame, __u32 l3, enum side side) {
       (ip->frag_off & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET)))
     return false;
   struct address source = from_ipv4(ip->saddr), destination = from_ipv4(ip->daddr);
-  return !may_have_flows(&source, &destination, side) && is_mid_stream(frame, l3 + ip->ihl * 4);
+  return !may_have_flows(&source, &destination, side) &&
+         is_plain_segment(frame, l3 + ip->ihl * 4, &destination, side);
 }
 
 INLINE bool is_ipv6_bystander(struct frame frame, __u32 l3, enum side side) {
   const struct ipv6hdr *ip = HEADER_AT(frame, l3, struct ipv6hdr);
   return ip && ip->nexthdr == PROTOCOL_TCP &&
          !may_have_flows((const void *)&ip->saddr, (const void *)&ip->daddr, side) &&
-         is_mid_stream(frame, l3 + sizeof(*ip));
+         is_plain_segment(frame, l3 + sizeof(*ip), (const void *)&ip->daddr, side);
 }
 
 INLINE bool is_bystander(struct __sk_buff *skb, __u32 l3, enum side side) {

@@ -1,117 +1,121 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Claims a flow's tuples. Sockets, netfilter and other flows all make tuples that may equal ours;
-// whichever flow comes second gets another source port.
+// Chooses a flow's source ports. Sockets, netfilter and other flows all make tuples that may equal
+// ours; whichever flow comes second gets another port.
 #pragma once
 
-#include "../select/frontend.h"
-#include "kernel.h"
-#include "links.h"
+#include "../flow/draft.h"
 
-enum { PORT_ATTEMPTS = 64, LOWEST_PORT = 1024 };
+enum { PORT_ATTEMPTS = 64, ATTEMPTS_SPARING_TIME_WAIT = 48 };
 
-// Working space for making a flow, which does not fit on the stack beside a parsed packet.
-struct flow_scratch {
-  struct request request;
-  struct tuple owner;
-  struct flow flow;
-  struct flow link;
-  // The flow that the new one replaces, or one being evicted for it.
-  struct flow removed;
-  struct tuple key;
-  struct tuple other_key;
-  struct frontend other_frontend;
-  struct conntrack_entry entry;
-  // The id of the client's network namespace, if it is a pod of this node; otherwise negative.
-  __s32 client_netns;
-  bool replaces;
-};
+// How long Linux holds a closed connection's tuple, and a little more.
+enum { BACKEND_TIME_WAIT_MS = 61000 };
 
-MAP(scratch_flow, PERCPU_ARRAY, __u32, struct flow_scratch, 1, 0);
-
-INLINE struct flow_scratch *get_flow_scratch(void) { return array_element(&scratch_flow, 0); }
-
-INLINE __be16 random_port(void) {
-  return bpf_htons(LOWEST_PORT + bpf_get_prandom_u32() % (0x10000 - LOWEST_PORT));
-}
-
-INLINE bool insert_link(struct flow_scratch *scratch, const struct tuple *key, enum role role) {
-  scratch->link.role = role;
-  scratch->link.flags = 0;
-  scratch->link.seen = scratch->flow.seen;
-  scratch->link.arrival_ifindex = scratch->flow.arrival_ifindex;
-  scratch->link.inner_port = scratch->flow.inner_port;
-  scratch->link.owner = scratch->owner;
-  return insert_flow(key, &scratch->link);
+// Like netfilter, keeps a port in its class: servers such as NFS trust only low ones.
+INLINE __be16 random_port_like(__be16 port) {
+  __u32 number = bpf_ntohs(port), random = bpf_get_prandom_u32();
+  if (number < 512)
+    return bpf_htons(1 + random % 511);
+  if (number < 1024)
+    return bpf_htons(600 + random % 424);
+  return bpf_htons(1024 + random % (0x10000 - 1024));
 }
 
 // Conntrack may be off, or blind to bridged traffic; the sockets at either end are the other clue.
-INLINE bool kernel_uses_inner(struct __sk_buff *skb, const struct flow_scratch *scratch,
-                              const struct tuple *inner, const struct tuple *reply) {
-  return conntrack_use(skb, inner, NULL) != CONNTRACK_NONE ||
+// A closed connection is no clash, since a SYN reopens it. Most are our own earlier flows.
+INLINE bool kernel_uses_inner(struct __sk_buff *skb, const struct flow *flow,
+                              struct flow_scratch *scratch) {
+  struct tuple *inner = &scratch->other_key, *reply = &scratch->key;
+  set_key(reply, flow, ROLE_INNER_REPLY);
+  return conntrack_holds(skb, inner) ||
          (scratch->client_netns >= 0 &&
           socket_use(skb, reply, scratch->client_netns) == SOCKET_CONNECTED) ||
-         ((scratch->flow.flags & FLOW_TO_NODE) &&
+         ((flow->flags & FLOW_TO_NODE) &&
           socket_use(skb, inner, BPF_F_CURRENT_NETNS) == SOCKET_CONNECTED);
 }
 
-SUBPROGRAM int try_inner_port(struct __sk_buff *skb, bool ask_kernel) {
-  struct flow_scratch *scratch = get_flow_scratch();
-  if (!scratch)
-    return false;
-  struct tuple *inner = &scratch->key, *reply = &scratch->other_key;
-  set_link_key(inner, &scratch->owner, &scratch->flow, ROLE_INNER);
-  set_link_key(reply, &scratch->owner, &scratch->flow, ROLE_INNER_REPLY);
-  if ((ask_kernel && kernel_uses_inner(skb, scratch, inner, reply)) ||
-      !insert_link(scratch, reply, ROLE_INNER_REPLY))
-    return false;
-  // Even with no link of our own there, our requests must not pass for another flow's replies.
-  if (scratch->flow.flags & FLOW_MASQUERADE ? insert_link(scratch, inner, ROLE_INNER)
-                                            : !find_rare_flow(inner))
+// Frees `key` if it belongs to a connection that closed at least so long ago.
+SUBPROGRAM int displace_closed_flow(const struct tuple *key, __s32 milliseconds) {
+  flow_ref ref = key ? find_key(key) : 0;
+  struct flow *flow = flow_of(ref);
+  if (!flow)
     return true;
-  delete_flow(reply);
+  if (flow->state != FLOW_CLOSED ||
+      (!was_reset(flow) && milliseconds_since(flow->seen) < milliseconds) ||
+      !lock_flow(flow, life_in(ref)))
+    return false;
+  end_flow(flow, number_of(ref), 0);
+  return true;
+}
+
+SUBPROGRAM int try_inner_port(struct __sk_buff *skb, struct flow *flow, bool ask_kernel) {
+  struct flow_scratch *scratch = get_flow_scratch();
+  if (!flow || !scratch)
+    return false;
+  struct tuple *inner = &scratch->other_key;
+  set_key(inner, flow, ROLE_INNER);
+  if ((ask_kernel && kernel_uses_inner(skb, flow, scratch)) || !claim_role(flow, ROLE_INNER_REPLY))
+    return false;
+  // Even with no key of our own there, our requests must not pass for another flow's replies.
+  if (flow->flags & FLOW_MASQUERADE ? claim_role(flow, ROLE_INNER)
+                                    : !find_key(inner) && !awaits_import(inner))
+    return true;
+  remove_keys(flow, scratch->number, 1 << ROLE_INNER_REPLY);
   return false;
 }
 
 // Keeps the flow's `inner_port` if that is free. `is_ours` says that whatever the kernel knows
 // under that port is this client's own connection.
-INLINE bool claim_inner(struct __sk_buff *skb, struct flow_scratch *scratch, bool is_ours) {
+INLINE bool claim_inner(struct __sk_buff *skb, struct flow *flow, bool is_ours) {
   for (int attempt = 0; attempt < PORT_ATTEMPTS; attempt++) {
-    if (try_inner_port(skb, attempt > 0 || !is_ours))
+    if (try_inner_port(skb, flow, attempt > 0 || !is_ours))
       return true;
-    scratch->flow.inner_port = random_port();
+    flow->inner_port = random_port_like(flow->client_port);
   }
   return false;
 }
 
-SUBPROGRAM int try_wire_port(struct __sk_buff *skb) {
+// A port that the backend holds in TIME_WAIT is taken only when few others are left.
+SUBPROGRAM int try_wire_port(struct __sk_buff *skb, struct flow *flow, int attempt) {
   struct flow_scratch *scratch = get_flow_scratch();
-  if (!scratch)
+  if (!flow || !scratch)
     return false;
+  bool spares = attempt < ATTEMPTS_SPARING_TIME_WAIT;
   struct tuple *reply = &scratch->key;
-  scratch->flow.wire_port = random_port();
-  set_link_key(reply, &scratch->owner, &scratch->flow, ROLE_WIRE_REPLY);
+  set_key(reply, flow, ROLE_WIRE_REPLY);
+  reply->destination_port = random_port_like(flow->client_port);
   // A listener on the port is no clash in TCP, where a SYN is told from a reply.
   enum socket_use harmless = reply->protocol == PROTOCOL_TCP ? SOCKET_BOUND : SOCKET_NONE;
-  return conntrack_use(skb, reply, NULL) == CONNTRACK_NONE &&
-         socket_use(skb, reply, BPF_F_CURRENT_NETNS) <= (int)harmless &&
-         find_frontend(reply, ORIGIN_NODE, &scratch->other_frontend) == READ_ABSENT &&
-         insert_link(scratch, reply, ROLE_WIRE_REPLY);
+  if (!displace_closed_flow(reply, spares ? BACKEND_TIME_WAIT_MS : 0) ||
+      (spares ? conntrack_use(skb, reply, NULL) != CONNTRACK_NONE : conntrack_holds(skb, reply)) ||
+      socket_use(skb, reply, BPF_F_CURRENT_NETNS) > (int)harmless ||
+      find_frontend(reply, ORIGIN_NODE, &scratch->other_frontend) != READ_ABSENT)
+    return false;
+  flow->wire_port = reply->destination_port;
+  return claim_role(flow, ROLE_WIRE_REPLY);
 }
 
 // Finds a port to go with the flow's `wire_source`.
-INLINE bool claim_wire(struct __sk_buff *skb) {
+INLINE bool claim_wire(struct __sk_buff *skb, struct flow *flow) {
   for (int attempt = 0; attempt < PORT_ATTEMPTS; attempt++)
-    if (try_wire_port(skb))
+    if (try_wire_port(skb, flow, attempt))
       return true;
+  flow->wire_port = 0;
   return false;
 }
 
-// Whether replies to a packet that belongs to no flow would be taken for a flow's.
-INLINE bool clashes_with_flow(const struct tuple *tuple, struct tuple *spare) {
-  bool ingress = tuple->side == SIDE_INGRESS;
-  set_reply(spare, tuple, ingress ? SIDE_EGRESS : SIDE_INGRESS);
-  const struct flow *other = find_rare_flow(spare);
-  if (!other || ingress)
-    return other && other->role == ROLE_INNER_REPLY;
-  return other->role == ROLE_WIRE_REPLY || (other->role == ROLE_OWNER && other->connection.id);
+// Whether replies to the scratch's client, which has no flow, would be taken for a flow's.
+SUBPROGRAM int clashes_with_flow(void) {
+  struct flow_scratch *scratch = get_flow_scratch();
+  if (!scratch)
+    return false;
+  bool ingress = scratch->client.side == SIDE_INGRESS;
+  set_reply(&scratch->key, &scratch->client, ingress ? SIDE_EGRESS : SIDE_INGRESS);
+  import_if_needed(&scratch->key);
+  flow_ref ref = find_key(&scratch->key);
+  const struct flow *other = flow_of(ref);
+  if (!other || (other->flags & FLOW_NETFILTER))
+    return false;
+  enum role role = role_of(ref);
+  return ingress ? role == ROLE_INNER_REPLY
+                 : role == ROLE_WIRE_REPLY || (role == ROLE_CLIENT && other->id);
 }

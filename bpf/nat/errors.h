@@ -26,6 +26,7 @@ SUBPROGRAM int follow_quote(struct __sk_buff *skb, const struct packet *error,
     return false;
 
   quoted->tuple.side = error->tuple.side;
+  quoted->failure = error->failure;
   reverse(&quoted->tuple);
   enum following result = follow_on_device(quoted, translation, skb->ifindex, JUST_LOOK);
   reverse(&quoted->tuple);
@@ -39,6 +40,8 @@ SUBPROGRAM int pass_icmp_error(struct __sk_buff *skb, const struct packet *error
   struct packet *quoted = start_quote(error->payload);
   if (!quoted || !follow_quote(skb, error, quoted, translation))
     return TC_NEXT;
+  if (translation->exit == EXIT_DROP)
+    return TC_ACT_SHOT;
   if (!rewrite_icmp_error(skb, error, quoted, &translation->to))
     return drop(OUTCOME_DROP_REWRITE_FAILED, error);
   return send_on(skb, error, translation);

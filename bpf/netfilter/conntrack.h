@@ -2,7 +2,7 @@
 // The conntrack entries that carry netfilter NAT's connections.
 #pragma once
 
-#include "../nat/kernel.h"
+#include "../flow/kernel.h"
 
 extern int bpf_ct_change_timeout(struct nf_conn *entry, __u32 milliseconds) __ksym __weak;
 

@@ -2,7 +2,7 @@
 // Tags the first packet of a connection that enters the node, and changes nothing else in it.
 #pragma once
 
-#include "../nat/follow.h"
+#include "../packet/ownership.h"
 #include "observe.h"
 #include "tag.h"
 
@@ -15,7 +15,7 @@ SUBPROGRAM int choose_and_tag(struct __sk_buff *skb, enum reading found) {
   const struct conntrack_entry *entry = &scratch->entry;
   // Conntrack replaces a closed connection's entry by itself. Any other would overrule the tag.
   bool is_pinned =
-      entry->exists && (scratch->owner.protocol == PROTOCOL_UDP || !entry->is_answered);
+      entry->exists && (scratch->client.protocol == PROTOCOL_UDP || !entry->is_answered);
   if (is_pinned && entry->is_translated)
     request->backend = entry->backend;
 
@@ -25,7 +25,7 @@ SUBPROGRAM int choose_and_tag(struct __sk_buff *skb, enum reading found) {
   bool stays = choice == CHOICE_MADE && entry->is_translated &&
                is_backend(&entry->backend, &request->backend.address, request->backend.port);
   if (is_pinned && !stays)
-    delete_conntrack(skb, &scratch->owner);
+    delete_conntrack(skb, &scratch->client);
   if (choice == CHOICE_REFUSED) {
     report(request->refusal, &request->tuple, request->frontend.id, NULL);
     tag_packet(skb, tag_for_refusal(request->refusal));
@@ -48,8 +48,7 @@ SUBPROGRAM int find_packet_frontend(const struct packet *packet) {
   if (!packet || !scratch || is_enabled(SETTINGS_DRAINING))
     return READ_ABSENT;
   struct request *request = &scratch->request;
-  scratch->owner = packet->tuple;
-  *request = (struct request){.tuple = scratch->owner};
+  start_request(scratch, packet);
   return find_frontend(&request->tuple, ORIGIN_OUTSIDE, &request->frontend);
 }
 
@@ -60,21 +59,23 @@ SUBPROGRAM int examine_arrival(struct __sk_buff *skb, const struct packet *packe
   struct flow_scratch *scratch = get_flow_scratch();
   const struct device *device = find_device(skb->ifindex);
   enum device_flags flags = device ? device->flags : 0;
-  if (!packet || !scratch || !is_for_this_node(skb, flags) || !is_well_formed(skb, packet))
+  // Netfilter may see what crosses a bridge. If it does not, a tag there does no harm.
+  if (!packet || !scratch || !((flags & DEVICE_BRIDGE_PORT) || is_for_this_node(skb)) ||
+      !is_well_formed(skb, packet))
     return ARRIVAL_NOT_OURS;
   struct request *request = &scratch->request;
   request->origin = origin_of(&request->tuple.source, flags);
 
   const struct conntrack_entry *entry = &scratch->entry;
-  read_conntrack(skb, &scratch->owner, &scratch->entry);
+  read_conntrack(skb, &scratch->client, &scratch->entry);
   if (entry->is_reply)
     return ARRIVAL_NOT_OURS;
   if (outlived) {
-    remove_outlived(scratch, packet);
+    end_outlived_flow(packet);
     return ARRIVAL_NEW;
   }
   // A UDP flow that kube-proxy or the fallback began stays where it is.
-  bool stays = scratch->owner.protocol == PROTOCOL_UDP && entry->is_translated &&
+  bool stays = scratch->client.protocol == PROTOCOL_UDP && entry->is_translated &&
                still_serves(request->frontend.id, &entry->backend) && take_entry(scratch);
   return stays ? ARRIVAL_HAS_BACKEND : ARRIVAL_NEW;
 }
@@ -98,15 +99,14 @@ SUBPROGRAM int confirm_udp_flow(struct __sk_buff *skb, const struct packet *pack
   struct flow_scratch *scratch = get_flow_scratch();
   if (!packet || !scratch)
     return true;
-  scratch->owner = packet->tuple;
-  bool has_entry = read_conntrack(skb, &scratch->owner, &scratch->entry);
+  scratch->client = packet->tuple;
+  bool has_entry = read_conntrack(skb, &scratch->client, &scratch->entry);
   if (scratch->entry.is_translated)
     return true;
-  const struct flow *flow = find_flow(&scratch->owner);
+  const struct flow *flow = flow_of(find_key(&scratch->client));
   if (!flow || has_entry || !uses_netfilter() ||
       (options.has_conntrack && flow->state != FLOW_OPENING))
     return false;
-  const struct connection *connection = &flow->connection;
-  tag_packet(skb, tag_for(connection->id, &connection->backend, flow->flags & FLOW_MASQUERADE));
+  tag_packet(skb, tag_for(flow->id, &flow->backend, flow->flags & FLOW_MASQUERADE));
   return true;
 }

@@ -3,26 +3,28 @@
 // least-connection and dead backends. One that finds the table full is served all the same.
 #pragma once
 
-#include "../nat/open.h"
+#include "../flow/draft.h"
 #include "conntrack.h"
 
 // The scratch's request says what was asked for and where it goes. Returns whether it has a flow.
-SUBPROGRAM int observe_flow(struct __sk_buff *skb, const struct packet *packet) {
+SUBPROGRAM int observe_flow(const struct packet *packet) {
   struct flow_scratch *scratch = get_flow_scratch();
-  if (!packet || !scratch)
+  if (!scratch)
     return false;
-  struct flow *flow = &scratch->flow;
   const struct request *request = &scratch->request;
-  draft_flow(skb, scratch, packet, 0);
-  flow->flags = (flow->flags & (FLOW_IS_LOAD | FLOW_WATCHED | FLOW_FROM_NODE)) | FLOW_NETFILTER |
-                (request->masquerade ? FLOW_MASQUERADE : 0);
-  flow->connection.frontend = request->tuple.destination;
-  flow->inner_port = request->tuple.destination_port;
-
-  set_link_key(&scratch->key, &scratch->owner, flow, ROLE_INNER_REPLY);
-  if (!make_room(&scratch->removed) || !insert_link(scratch, &scratch->key, ROLE_INNER_REPLY))
+  enum flow_flags flags =
+      flags_of_request(request) | FLOW_NETFILTER | (request->masquerade ? FLOW_MASQUERADE : 0);
+  // The node's own socket keeps its tag, so a repeated SYN would go to the same backend.
+  int number = draft_flow(packet, flags & FLOW_FROM_NODE ? flags & ~FLOW_CAN_MOVE : flags);
+  struct flow *flow = number >= 0 ? record_at(number) : NULL;
+  if (!flow)
     return false;
-  return publish_flow(scratch);
+  flow->frontend = request->tuple.destination;
+  flow->inner_port = request->tuple.destination_port;
+  if (claim_role(flow, ROLE_INNER_REPLY))
+    return publish_flow(flow, scratch);
+  abandon_flow(flow, scratch);
+  return false;
 }
 
 // For a connection whose backend was not chosen by this packet.
@@ -39,20 +41,20 @@ SUBPROGRAM int find_node_flow(struct __sk_buff *skb, const struct packet *packet
   if (!packet || !scratch || skb->ingress_ifindex || skb->ifindex == LOOPBACK_IFINDEX)
     return false;
   const struct conntrack_entry *entry = &scratch->entry;
-  scratch->owner = packet->tuple;
-  set_reply(&scratch->key, &scratch->owner, SIDE_INGRESS);
+  start_request(scratch, packet);
+  set_reply(&scratch->key, &scratch->client, SIDE_INGRESS);
   if (!read_conntrack(skb, &scratch->key, &scratch->entry) || !entry->is_reply ||
       !entry->is_translated)
     return false;
 
   struct request *request = &scratch->request;
-  *request = (struct request){.tuple = scratch->owner, .origin = ORIGIN_NODE};
+  request->origin = ORIGIN_NODE;
   set_destination(&request->tuple, &entry->frontend.address, entry->frontend.port);
   if (find_frontend(&request->tuple, ORIGIN_NODE, &request->frontend) != READ_WHOLE)
     return false;
   request->requester = BY_CONNTRACK;
   if (outlived)
-    remove_outlived(scratch, packet);
+    end_outlived_flow(packet);
   if (!take_entry(scratch))
     return false;
   announce_choice(request, false);

@@ -6,10 +6,8 @@
 #include "../socket/eligible.h"
 #include "tag.h"
 
-// DNAT from a loopback address needs `route_localnet`, which opens 127.0.0.1 to the neighbours.
-// NodePorts there stay with BPF NAT.
-INLINE bool is_for_netfilter(struct bpf_sock_addr *call, const struct request *request) {
-  return uses_netfilter() && is_node_socket(call) && !is_loopback(&request->tuple.destination);
+INLINE bool is_for_netfilter(struct bpf_sock_addr *call) {
+  return uses_netfilter() && is_node_socket(call);
 }
 
 INLINE void set_socket_priority(struct bpf_sock_addr *call, __u32 priority) {

@@ -8,7 +8,7 @@
 #include "headers.h"
 #include "packet.h"
 
-enum { HELD_FRAGMENTS = 128, MAX_HELD_SIZE = 9216 };
+enum { HELD_FRAGMENTS = 64, MAX_HELD_SIZE = 9216 };
 
 // After this long, the same ID is taken for another datagram.
 #define DATAGRAM_LIFETIME (3 * SECOND)
@@ -35,7 +35,7 @@ struct held_fragment {
   __u8 bytes[MAX_HELD_SIZE];
 };
 
-MAP(datagrams, LRU_HASH, struct datagram_key, struct datagram, 1 << 13, 0);
+MAP(datagrams, LRU_HASH, struct datagram_key, struct datagram, 1 << 11, 0);
 // A ring, in which the newest overwrites the oldest.
 MAP(held_fragments, ARRAY, __u32, struct held_fragment, HELD_FRAGMENTS, 0);
 MAP(held_cursor, ARRAY, __u32, struct counter, 1, 0);
@@ -87,7 +87,7 @@ SUBPROGRAM int follow_first_fragment(struct __sk_buff *skb, const struct packet 
     return 0;
   }
   *translation = datagram->translation;
-  if (translation->exit == EXIT_REJECT)
+  if (translation->exit == EXIT_REJECT || translation->exit == EXIT_RESET)
     translation->exit = EXIT_DROP;
   return 0;
 }

@@ -27,6 +27,9 @@ enum signals : __u8 {
   SIGNAL_ALL = SIGNAL_FIN | SIGNAL_SYN | SIGNAL_RST | SIGNAL_ACK,
 };
 
+// What a packet from a backend's side says of a connection that is opening.
+enum failure : __u8 { FAILURE_NONE, FAILURE_UNREACHABLE, FAILURE_REFUSED };
+
 struct packet {
   struct tuple tuple;
   // From the IP header on. Before parsing, the number of bytes that are really there.
@@ -44,6 +47,13 @@ struct packet {
   __u16 l4;
   __u16 payload;
   __be16 checksum;
+  __u16 window;
+  // Where the ID is, in a fragment.
+  __u16 fragment_id_offset;
+  // From the options of a SYN.
+  bool scales;
+  __u8 window_scale;
+  enum failure failure;
   enum signals signals;
   __u8 hops_left;
   bool ipv6;
@@ -51,7 +61,7 @@ struct packet {
   bool may_fragment;
   // It is the copy inside an ICMP error, so it may end eight bytes into its transport header.
   bool quoted;
-  __u8 pad[2];
+  __u8 pad[3];
 };
 
 // Where a packet goes from the hook.
@@ -59,12 +69,11 @@ enum exit : __u32 {
   EXIT_UNTOUCHED,
   EXIT_DROP,
   EXIT_REJECT,
+  EXIT_RESET,
   // The rest are translated first.
   EXIT_ONWARD,
-  // Out through `ifindex`, whichever device the stack chose.
-  EXIT_VIA_DEVICE,
-  // Past the stack: out through `ifindex` or, if that is zero, as the routes say.
-  EXIT_SHORT_CUT,
+  // Past the stack, as the routes say.
+  EXIT_DIRECT,
   // Back into the stack, to be routed to its new destination.
   EXIT_REROUTE,
   // To a socket of this node.
@@ -73,10 +82,9 @@ enum exit : __u32 {
 
 struct translation {
   struct tuple to;
-  __u32 ifindex;
   enum exit exit;
-  // For EXIT_SHORT_CUT.
-  struct hop hop;
+  // For EXIT_DIRECT: the device, once it is known.
+  __u32 ifindex;
 };
 
 // Whether this packet could be the first of a flow.

@@ -38,6 +38,7 @@ INLINE enum packet_kind parse_ipv4(struct frame frame, struct packet *packet) {
   if (fragmentation & (IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET)) {
     packet->fragment = true;
     packet->fragment_id = ip->protocol << 16 | ip->id;
+    packet->fragment_id_offset = packet->l3 + __builtin_offsetof(struct iphdr, id);
     if (fragmentation & IPV4_FRAGMENT_OFFSET)
       return has_ports(ip->protocol) ? PACKET_LATER_FRAGMENT : PACKET_OTHER;
   }
@@ -78,6 +79,7 @@ INLINE enum packet_kind parse_ipv6(struct frame frame, struct packet *packet) {
       continue;
     packet->fragment = true;
     packet->fragment_id = extension->fragment_id;
+    packet->fragment_id_offset = packet->l4 - sizeof(extension->fragment_id);
     if (bpf_ntohs(extension->fragment_offset) & IPV6_FRAGMENT_OFFSET)
       return has_ports(extension->next) || extension->next == IPPROTO_DSTOPTS
                  ? PACKET_LATER_FRAGMENT
@@ -103,6 +105,8 @@ INLINE enum packet_kind parse_tcp(struct frame frame, struct packet *packet) {
   packet->sequence_end =
       packet->sequence + transport_length(packet) - tcp->doff * 4 + tcp->syn + tcp->fin;
   packet->acknowledged = bpf_ntohl(tcp->ack_seq);
+  packet->window = bpf_ntohs(tcp->window);
+  packet->failure = tcp->rst ? FAILURE_REFUSED : FAILURE_NONE;
   return PACKET_TRANSPORT;
 }
 
@@ -141,6 +145,17 @@ INLINE enum packet_kind parse_sctp(struct frame frame, struct packet *packet) {
   return PACKET_TRANSPORT;
 }
 
+// An administrator's "prohibited" is neither: it is meant for the client.
+INLINE enum failure failure_in(const struct icmp_header *icmp, bool ipv6) {
+  if (icmp->type != (ipv6 ? ICMPV6_UNREACHABLE : ICMP_UNREACHABLE))
+    return FAILURE_NONE;
+  if (icmp->code == (ipv6 ? ICMPV6_CODE_PORT : ICMP_CODE_PORT))
+    return FAILURE_REFUSED;
+  bool unreachable = ipv6 ? icmp->code == ICMPV6_CODE_NO_ROUTE || icmp->code == ICMPV6_CODE_ADDRESS
+                          : icmp->code <= ICMP_CODE_HOST;
+  return unreachable ? FAILURE_UNREACHABLE : FAILURE_NONE;
+}
+
 INLINE enum packet_kind parse_icmp(struct frame frame, struct packet *packet) {
   const struct icmp_header *icmp = HEADER_AT(frame, packet->l4, struct icmp_header);
   if (!icmp)
@@ -148,6 +163,7 @@ INLINE enum packet_kind parse_icmp(struct frame frame, struct packet *packet) {
   packet->payload = packet->l4 + sizeof(*icmp);
   if (icmp->type == (packet->ipv6 ? ICMPV6_REDIRECT : ICMP_REDIRECT))
     return PACKET_ICMP_REDIRECT;
+  packet->failure = failure_in(icmp, packet->ipv6);
   bool error = packet->ipv6
                    ? icmp->type >= ICMPV6_UNREACHABLE && icmp->type <= ICMPV6_PARAMETER_PROBLEM
                    : icmp->type == ICMP_UNREACHABLE || icmp->type == ICMP_TIME_EXCEEDED ||
@@ -190,6 +206,29 @@ SUBPROGRAM int parse_linear(struct __sk_buff *skb, struct packet *packet) {
   return parse_packet(FRAME_OF(skb), packet);
 }
 
+// Reads the window scale from the options of a SYN.
+SUBPROGRAM int parse_window_scale(struct __sk_buff *skb, struct packet *packet) {
+  enum { OPTION_END, OPTION_NOP, OPTION_WINDOW_SCALE = 3, LARGEST_SCALE = 14, MOST_OPTIONS = 40 };
+  if (!packet)
+    return 0;
+  __u32 offset = packet->l4 + sizeof(struct tcphdr);
+  for (int i = 0; i < MOST_OPTIONS; i++) {
+    struct {
+      __u8 kind, length, value;
+    } option = {};
+    if (offset + sizeof(option) > packet->payload ||
+        bpf_skb_load_bytes(skb, offset, &option, sizeof(option)) || option.kind == OPTION_END)
+      break;
+    if (option.kind == OPTION_WINDOW_SCALE) {
+      packet->scales = true;
+      packet->window_scale = option.value < LARGEST_SCALE ? option.value : LARGEST_SCALE;
+      break;
+    }
+    offset += option.kind == OPTION_NOP ? 1 : option.length;
+  }
+  return 0;
+}
+
 // Some drivers leave the headers in pages, which a program can reach only after pulling them in.
 INLINE bool pull_headers(struct __sk_buff *skb) {
   __u32 wanted = skb->len < MAX_HEADER_OFFSET ? skb->len : MAX_HEADER_OFFSET;
@@ -198,5 +237,9 @@ INLINE bool pull_headers(struct __sk_buff *skb) {
 
 INLINE enum packet_kind parse_skb(struct __sk_buff *skb, struct packet *packet) {
   enum packet_kind kind = parse_linear(skb, packet);
-  return kind == PACKET_CUT_SHORT && pull_headers(skb) ? parse_linear(skb, packet) : kind;
+  if (kind == PACKET_CUT_SHORT && pull_headers(skb))
+    kind = parse_linear(skb, packet);
+  if ((packet->signals & SIGNAL_SYN) && packet->tuple.protocol == PROTOCOL_TCP)
+    parse_window_scale(skb, packet);
+  return kind;
 }

@@ -2,6 +2,7 @@
 // Writes a new tuple into a packet, keeping its checksums right.
 #pragma once
 
+#include "../seal.h"
 #include "checksum.h"
 #include "sctp.h"
 
@@ -77,6 +78,28 @@ SUBPROGRAM int rewrite_transport(struct __sk_buff *skb, const struct packet *pac
   if (packet->tuple.protocol == PROTOCOL_SCTP)
     return amend_sctp_checksum(skb, packet, to);
   return amend_skb_checksum(skb, packet, change);
+}
+
+// Reassembly goes by addresses and ID. Translation can give two senders' datagrams the same
+// addresses, so the ID is shifted by an amount that depends on the old ones.
+SUBPROGRAM int rewrite_fragment_id(struct __sk_buff *skb, const struct packet *packet,
+                                   const struct tuple *to) {
+  if (!packet || !to)
+    return false;
+  __u32 shift = (seal_words(SEAL_START, &packet->tuple, 2 * sizeof(struct address)) -
+                 seal_words(SEAL_START, to, 2 * sizeof(struct address)));
+  if (packet->ipv6) {
+    __be32 id = packet->fragment_id + shift;
+    return !bpf_skb_store_bytes(skb, packet->fragment_id_offset, &id, sizeof(id),
+                                BPF_F_RECOMPUTE_CSUM);
+  }
+  struct iphdr *ip = HEADER_AT(FRAME_OF(skb), packet->l3, struct iphdr);
+  if (!ip)
+    return false;
+  __be16 id = ip->id + shift;
+  ip->check = amended(ip->check, id + negate(ip->id));
+  ip->id = id;
+  return true;
 }
 
 // A later fragment has only addresses; the first one carries the checksum for all.

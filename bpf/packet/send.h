@@ -8,6 +8,7 @@
 #include "../report.h"
 #include "../route.h"
 #include "icmp.h"
+#include "reset.h"
 #include "rewrite.h"
 
 // Hands the packet to the next tc program, and then to the stack.
@@ -15,7 +16,7 @@
 
 // A redirected packet meets our egress hook on its way out. This value in `tc_index` tells that
 // hook that the packet is finished; `mark` belongs to the CNI.
-enum { FINISHED = 0x4846 };
+enum { FINISHED = 0x4846, FOR_THE_NODE };
 
 INLINE int drop(enum outcome reason, const struct packet *packet) {
   report(reason, &packet->tuple, 0, NULL);
@@ -59,12 +60,19 @@ INLINE int send_to_be_rerouted(struct __sk_buff *skb, const struct packet *packe
   return (int)bpf_redirect(LOOPBACK_IFINDEX, BPF_F_INGRESS);
 }
 
-// Answers the packet's sender with an ICMP error: see become_icmp_error.
-SUBPROGRAM int send_error(struct __sk_buff *skb, const struct packet *packet, __u32 mtu) {
-  if (!packet || !become_icmp_error(skb, packet, mtu))
-    return TC_ACT_SHOT;
-  if (packet->tuple.side == SIDE_EGRESS)
+// A packet at egress carries the conntrack entry of its old tuple, whose NAT would be applied to
+// the new one. Only a redirect to ingress sheds that; hooks/loopback.h then delivers the packet.
+INLINE int send_to_node(struct __sk_buff *skb, const struct packet *packet) {
+  if (packet->tuple.side == SIDE_INGRESS)
     return send_through(skb, packet, LOOPBACK_IFINDEX);
+  skb->tc_index = FOR_THE_NODE;
+  return send_to_be_rerouted(skb, packet);
+}
+
+// Sends back the answer that a packet has been turned into.
+INLINE int send_back(struct __sk_buff *skb, const struct packet *packet) {
+  if (packet->tuple.side == SIDE_EGRESS)
+    return send_to_node(skb, packet);
   if (packet->l3) {
     struct ethhdr came = {};
     if (bpf_skb_load_bytes(skb, 0, &came, sizeof(came)) ||
@@ -75,25 +83,29 @@ SUBPROGRAM int send_error(struct __sk_buff *skb, const struct packet *packet, __
   return (int)bpf_redirect(skb->ifindex, 0);
 }
 
+// Answers the packet's sender with an ICMP error: see become_icmp_error.
+SUBPROGRAM int send_error(struct __sk_buff *skb, const struct packet *packet, __u32 mtu) {
+  return packet && become_icmp_error(skb, packet, mtu) ? send_back(skb, packet) : TC_ACT_SHOT;
+}
+
+SUBPROGRAM int send_reset(struct __sk_buff *skb, const struct packet *packet) {
+  return packet && become_reset(skb, packet) ? send_back(skb, packet) : TC_ACT_SHOT;
+}
+
 // Sends a packet that has been rewritten.
 SUBPROGRAM int send_on(struct __sk_buff *skb, const struct packet *packet,
                        const struct translation *translation) {
   if (!packet || !translation)
     return TC_ACT_SHOT;
-  __u32 ifindex = translation->ifindex;
   switch (translation->exit) {
   case EXIT_NODE:
-    return send_through(skb, packet, LOOPBACK_IFINDEX);
+    return send_to_node(skb, packet);
   case EXIT_REROUTE:
     return send_to_be_rerouted(skb, packet);
-  case EXIT_VIA_DEVICE:
-    // With no route back through the arrival device, the network is asymmetric on purpose.
-    if (ifindex == skb->ifindex || !device_towards(skb, &translation->to, ifindex))
-      return TC_NEXT;
-    return send_through(skb, packet, ifindex);
-  case EXIT_SHORT_CUT:
-    ifindex = device_towards(skb, &translation->to, ifindex);
-    return ifindex ? send_through(skb, packet, ifindex) : drop(OUTCOME_DROP_NO_ROUTE, packet);
+  case EXIT_DIRECT: {
+    int ifindex = (int)translation->ifindex ?: device_towards(skb, &translation->to, ANY_MTU_FITS);
+    return ifindex > 0 ? send_through(skb, packet, ifindex) : drop(OUTCOME_DROP_NO_ROUTE, packet);
+  }
   default:
     return TC_NEXT;
   }

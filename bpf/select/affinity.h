@@ -14,8 +14,10 @@ SUBPROGRAM int recall_backend(struct request *request) {
   struct affinity last = {};
   if (!request || !read_affinity(request, &last) ||
       older_than(last.used, request->affinity_seconds * SECOND) ||
-      !is_in_set(request->frontend.id, &last.backend, request->scope) ||
-      is_unwelcome(request, &last.backend))
+      !is_in_set(request->frontend.id, &last.backend, request->scope))
+    return false;
+  if (request->leaves_affinity ? should_avoid(request, &last.backend)
+                               : request->set.watched && should_skip(request, &last.backend))
     return false;
   request->backend = last.backend;
   return true;

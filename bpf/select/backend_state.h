@@ -31,14 +31,7 @@ SUBPROGRAM int add_load(port_id id, const struct backend *backend, int change) {
 
 // A flow stops counting as load when it closes or is removed, whichever comes first.
 INLINE void release_load(struct flow *flow) {
-  union {
-    struct {
-      __u8 role, state;
-      enum flow_flags flags;
-    };
-    __u32 word;
-  } load = {{.flags = FLOW_IS_LOAD}};
   if ((flow->flags & FLOW_IS_LOAD) &&
-      (__sync_fetch_and_and((word32 *)&flow->role, ~load.word) & load.word))
-    add_load(flow->connection.id, &flow->connection.backend, -1);
+      (__sync_fetch_and_and((word32 *)&flow->flags, ~FLOW_IS_LOAD) & FLOW_IS_LOAD))
+    add_load(flow->id, &flow->backend, -1);
 }

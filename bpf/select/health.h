@@ -5,17 +5,18 @@
 // Service has answered before, and one such client can get a backend skipped only for itself.
 #pragma once
 
+#include "../flow/keys.h"
 #include "../report.h"
 #include "backend_state.h"
 #include "request.h"
 
 #define ANSWER_TIMEOUT (ANSWER_TIMEOUT_MS * MILLISECOND)
 #define TRIAL_INTERVAL (5 * SECOND)
-#define WITNESS_LIFETIME (600 * SECOND)
+#define ANSWER_MEMORY (600 * SECOND)
 enum { UNANSWERED_TO_SKIP = 3 };
 
 // When a Service last answered each client's new flow.
-MAP(witnesses, LRU_HASH, struct affinity_key, struct moment, 1 << 13, 0);
+MAP(witnesses, LRU_HASH, struct affinity_key, struct moment, 1 << 8, 0);
 
 // Each set has ranks of its own, so that skipping in one cannot take the other past its half.
 INLINE __u32 *rank_in(struct backend_state *state, const struct request *request) {
@@ -51,11 +52,11 @@ SUBPROGRAM int should_skip(const struct request *request, const struct backend *
   return false;
 }
 
-SUBPROGRAM int is_given_up_on(const struct connection *connection, const struct address *client) {
-  if (!connection || !client)
+SUBPROGRAM int is_skipped(const struct flow *flow) {
+  if (!flow)
     return false;
-  const struct backend_state *state = find_backend_state(connection->id, &connection->backend);
-  return state && is_ranked(state) && is_silent_to(state, client);
+  const struct backend_state *state = find_backend_state(flow->id, &flow->backend);
+  return state && is_ranked(state) && is_silent_to(state, &flow->client);
 }
 
 // It counts down from a number that the verifier does not know. From a known one, Linux 6.12 would
@@ -91,15 +92,15 @@ INLINE void try_to_skip(const struct request *request, struct backend_state *sta
     state->since = now();
 }
 
-INLINE bool is_witness(const struct request *request) {
+INLINE bool was_answered_before(const struct request *request) {
   struct affinity_key key = {request->frontend.id, request->tuple.source};
   const struct moment *answered = bpf_map_lookup_elem(&witnesses, &key);
-  return answered && !older_than(answered->at, WITNESS_LIFETIME);
+  return answered && !older_than(answered->at, ANSWER_MEMORY);
 }
 
 // Call it for each new flow, once its backend is chosen.
 SUBPROGRAM int note_attempt(const struct request *request) {
-  if (!request || !is_witness(request))
+  if (!request || !was_answered_before(request))
     return 0;
   struct backend_state *state = get_backend_state(request->frontend.id, &request->backend);
   if (!state)
@@ -119,35 +120,37 @@ SUBPROGRAM int note_attempt(const struct request *request) {
 }
 
 // After a refusal, there is no answer to wait for.
-SUBPROGRAM int note_refusal(const struct connection *connection, const struct address *client) {
-  if (!connection || !client)
+SUBPROGRAM int note_refusal(const struct flow *flow) {
+  if (!flow)
     return 0;
-  struct backend_state *state = find_backend_state(connection->id, &connection->backend);
+  struct backend_state *state = find_backend_state(flow->id, &flow->backend);
   if (!state || !state->unanswered)
     return 0;
   instant long_enough_ago = now() - 2 * ANSWER_TIMEOUT;
-  if (same_address(client, &state->first_client))
+  if (same_address(&flow->client, &state->first_client))
     state->since = long_enough_ago;
   else if (state->others_since)
     state->others_since = long_enough_ago;
   return 0;
 }
 
-SUBPROGRAM int note_answer(const struct connection *connection, const struct tuple *client,
-                           bool first) {
-  if (!connection || !client)
+SUBPROGRAM int note_answer(const struct flow *flow, bool first) {
+  if (!flow)
     return 0;
   if (first) {
-    struct affinity_key key = {connection->id, client->source};
+    struct affinity_key key = {flow->id, flow->client};
     bpf_map_update_elem(&witnesses, &key, &(struct moment){now()}, BPF_ANY);
   }
-  struct backend_state *state = find_backend_state(connection->id, &connection->backend);
+  struct backend_state *state = find_backend_state(flow->id, &flow->backend);
   if (!state || !(state->unanswered || is_ranked(state)))
     return 0;
   state->unanswered = 0;
   __u32 ranks = __sync_lock_test_and_set(&state->skip_ranks[SCOPE_CLUSTER], 0);
   ranks |= __sync_lock_test_and_set(&state->skip_ranks[SCOPE_LOCAL], 0);
-  if (ranks)
-    report(OUTCOME_BACKEND_RESTORED, client, connection->id, &connection->backend);
+  if (!ranks)
+    return 0;
+  struct tuple client;
+  set_key(&client, flow, ROLE_CLIENT);
+  report(OUTCOME_BACKEND_RESTORED, &client, flow->id, &flow->backend);
   return 0;
 }

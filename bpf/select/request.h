@@ -46,7 +46,9 @@ struct request {
   enum origin origin;
   enum requester requester;
   bool masquerade;
-  __u8 pad[5];
+  // The backend to avoid is avoided even if the client has affinity to it.
+  bool leaves_affinity;
+  __u8 pad[4];
 };
 
 SUBPROGRAM int read_slot(const struct backend_set *set, __u32 index, struct slot *slot) {

@@ -8,7 +8,7 @@
 enum { SCHEDULED_PROBES = 8, PROBES = 40, LEAST_CONNECTION_SAMPLE = 64 };
 
 // Round-robin's place in each set.
-MAP(turns, LRU_HASH, struct slot_key, struct counter, 1 << 13, 0);
+MAP(turns, LRU_HASH, struct slot_key, struct counter, 1 << 8, 0);
 
 INLINE __u32 take_turn(const struct request *request) {
   struct slot_key key = {request->frontend.id, request->scope, 0};
@@ -51,13 +51,13 @@ SUBPROGRAM int scheduled_index(const struct request *request, __u32 probe) {
   return page && place < SCHEDULE_PAGE_SIZE ? page->slots[place] : -1;
 }
 
-INLINE bool is_unwelcome(const struct request *request, const struct backend *backend) {
+INLINE bool should_avoid(const struct request *request, const struct backend *backend) {
   return is_backend(&request->backend, &backend->address, backend->port) ||
          (request->set.watched && should_skip(request, backend));
 }
 
-// If the scheduler keeps naming unwelcome backends, as heavy weights can make it, the slots are
-// tried in order. If all are unwelcome, one is used anyway.
+// If the scheduler keeps naming backends to avoid, as heavy weights can make it, the slots are
+// tried in order. If all are to be avoided, one is used anyway.
 INLINE bool pick_by_position(struct request *request, struct slot *slot) {
   __u32 index = 0;
   for (__u32 probe = 0; probe < PROBES; probe++) {
@@ -65,7 +65,7 @@ INLINE bool pick_by_position(struct request *request, struct slot *slot) {
                                      : (index + 1) % request->set.count;
     if (!read_slot(&request->set, index, slot))
       return false;
-    if (!is_unwelcome(request, &slot->backend))
+    if (!should_avoid(request, &slot->backend))
       break;
   }
   return true;
@@ -84,7 +84,7 @@ SUBPROGRAM int weigh_slot(const struct request *request, __u32 index, struct slo
     return false;
   const struct backend_state *state = find_backend_state(request->frontend.id, &slot->backend);
   __u64 load = ((__u64)(state ? state->connections : 0) << 31) / (slot->weight ?: 1);
-  if (load < lightest->load && !is_unwelcome(request, &slot->backend))
+  if (load < lightest->load && !should_avoid(request, &slot->backend))
     *lightest = (struct lightest){load, index, 0};
   return true;
 }

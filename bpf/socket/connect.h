@@ -41,7 +41,7 @@ SUBPROGRAM int steer_connect(struct bpf_sock_addr *call, struct request *request
 
   // The kernel ties a connected UDP socket to its peer for good; on the packet path, each datagram
   // can still be moved to a live backend.
-  bool prefers_packets = call->protocol == PROTOCOL_UDP && can_stand_in(call, request);
+  bool prefers_packets = call->protocol == PROTOCOL_UDP && request->origin == ORIGIN_NODE;
   enum socket_verdict verdict = prefers_packets ? SOCKET_AS_IS : connect_to_backend(request, found);
   bool stands_in = verdict == SOCKET_AS_IS && can_stand_in(call, request) && use_stand_in(request);
   if (stands_in)

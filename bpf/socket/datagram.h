@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// sendto() and recvfrom() on UDP sockets, which may talk to any number of peers.
+// sendto() and recvfrom() on UDP sockets, which may talk to any number of peers. They are
+// translated here only when the packet path cannot serve them: in a pod that has no hook, or under
+// netfilter NAT.
 #pragma once
 
 #include "connect.h"
@@ -20,7 +22,7 @@ struct peer {
   seal seal;
 };
 
-MAP(socket_peers, LRU_HASH, struct peer_key, struct peer, 1 << 15, 0);
+MAP(socket_peers, LRU_HASH, struct peer_key, struct peer, 1 << 10, 0);
 
 INLINE struct peer_key peer_key_of(struct bpf_sock_addr *call, const struct backend *peer,
                                    enum peer_kind kind) {
@@ -85,7 +87,8 @@ SUBPROGRAM int steer_datagram(struct bpf_sock_addr *call, struct request *reques
   }
   if (!recall_peer(call, &asked, PEER_FRONTEND, &request->backend) ||
       !still_serves(request->frontend.id, &request->backend)) {
-    if (choose_socket_backend(request, found) != CHOICE_MADE)
+    bool has_packet_path = request->origin == ORIGIN_NODE && !is_enabled(SETTINGS_NETFILTER);
+    if (has_packet_path || choose_socket_backend(request, found) != CHOICE_MADE)
       return SOCKET_AS_IS;
     remember_peer(call, &asked, PEER_FRONTEND, &request->backend);
   }

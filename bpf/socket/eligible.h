@@ -8,7 +8,7 @@
 enum socket_verdict { SOCKET_AS_IS, SOCKET_REDIRECT, SOCKET_REFUSE };
 
 // When each network namespace first used a socket.
-MAP(namespaces, LRU_HASH, __u64, struct moment, 1 << 12, 0);
+MAP(namespaces, LRU_HASH, __u64, struct moment, 1 << 10, 0);
 
 // A pod that is born while the agent is down has no program on its veth. The cgroup hooks were
 // there before it, so they serve it until the agent is back.

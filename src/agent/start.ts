@@ -17,6 +17,7 @@ export async function startAgent(opened: Opened, signal: AbortSignal): Promise<A
   registerDatapathMetrics(datapath, registry, config);
   const tables = new BpfMaps(datapath);
   const cache = await adopt(tables);
+  await tables.clusterIps.load();
   const netfilter = new NetfilterNat({ config, registry, datapath, maps: tables, cache });
   await followLocalBackends(tables, cache, datapath.tables.local_backends);
   const builtIn = await listenForProbes(cache, signal);

@@ -23,12 +23,6 @@ const BEATS_THE_FILE = ['hostname-override', 'logging-format', 'v'];
 const HONOURED_GATES = ['AllBeta', 'AllowServiceExternalIPs', 'PreferSameTrafficDistribution'];
 
 /** What "0, leave it alone" comes to: the kernel's own conntrack timeouts. */
-const KERNEL_TIMEOUTS: FlowTimeouts = {
-  tcpEstablished: 432000,
-  tcpCloseWait: 60,
-  udp: 30,
-  udpStream: 120,
-};
 
 export function mergeOptions(given: Given, file: ConfigFile | undefined): Merged {
   const names = Object.keys(given).filter((name) => name in AGENT_FLAGS) as (keyof Given)[];
@@ -160,12 +154,10 @@ function detectorOf(options: AgentOptions): LocalDetector {
 
 function flowTimeoutsOf(options: AgentOptions): FlowTimeouts {
   return {
-    tcpEstablished:
-      seconds(options['conntrack-tcp-timeout-established']) || KERNEL_TIMEOUTS.tcpEstablished,
-    tcpCloseWait:
-      seconds(options['conntrack-tcp-timeout-close-wait']) || KERNEL_TIMEOUTS.tcpCloseWait,
-    udp: seconds(options['conntrack-udp-timeout']) || KERNEL_TIMEOUTS.udp,
-    udpStream: seconds(options['conntrack-udp-timeout-stream']) || KERNEL_TIMEOUTS.udpStream,
+    tcpEstablished: seconds(options['conntrack-tcp-timeout-established']),
+    tcpCloseWait: seconds(options['conntrack-tcp-timeout-close-wait']),
+    udp: seconds(options['conntrack-udp-timeout']),
+    udpStream: seconds(options['conntrack-udp-timeout-stream']),
   };
 }
 

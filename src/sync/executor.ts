@@ -43,7 +43,11 @@ export class PlanExecutor {
       // An audit may correct the cache while the tables grow, so the plan is then made again.
       if (plan.some(({ table }) => growth?.tables.includes(table))) await growth?.ended;
       else if (this.#tooSmallFor(peak).length > 0) await this.reserve(peak);
-      else return this.#execute(plan);
+      else {
+        const preparing = this.#tables.prepare?.(plan);
+        if (!preparing) return this.#execute(plan);
+        await preparing;
+      }
     }
   }
 

@@ -6,8 +6,8 @@ import { connectEveryWay, webWithClients, withoutLoss } from '../lab/agent.ts';
 import { installOtherBuilds, killedAt } from '../lab/builds/index.ts';
 import { manifestOf, pinPath, snapshotOf } from '../lab/pins.ts';
 
-// An idle UDP stream must not expire, however slow the machine.
-const FLAGS = ['--xdp=native', '--conntrack-udp-timeout-stream=1h'];
+// An idle UDP flow must not expire, however slow the machine.
+const FLAGS = ['--xdp=native', '--conntrack-udp-timeout=1h', '--conntrack-udp-timeout-stream=1h'];
 const [builds, lab] = await Promise.all([
   installOtherBuilds(),
   Lab.start({ source: 'manifests', flags: FLAGS }),
@@ -25,7 +25,6 @@ async function switchTo(program, ...flags) {
 /** Besides the load, connections that say nothing meanwhile must keep their backend and source. */
 async function undisturbed(disturb) {
   const idle = await connectEveryWay({ pod, node, outsider }, web);
-  // A second request makes a UDP flow a stream.
   await Promise.all(idle.map((connection) => connection.request()));
   await withoutLoss({ pod, node, outsider }, web, disturb);
   for (const connection of idle) {
@@ -115,7 +114,7 @@ test('a Service table grows', async () => {
   });
 
   const after = await settledSince(before);
-  assert.deepEqual(replacedMaps(before, after), ['backends']);
+  assert.deepEqual(replacedMaps(before, after), ['backend_health', 'backends', 'traffic']);
   assert.ok(after.maps.backends.maxEntries > before.maps.backends.maxEntries);
   await lab.delete(...big);
   await lab.synced();
@@ -136,7 +135,7 @@ test('a kill at any step of a move to a new flow table is recovered', async () =
   let maxFlows = 100_000;
   await undisturbed(async () => {
     for (const [call, nth, moment, movingFlows] of steps) {
-      const flag = `--max-flows=${++maxFlows}`;
+      const flag = `--max-flows=${(maxFlows += 100)}`;
       await holdfast.stop();
       holdfast.program = killedAt(ownBuild, call, nth);
       const exit = await holdfast.launch([...FLAGS, flag]).exited();
@@ -149,7 +148,7 @@ test('a kill at any step of a move to a new flow table is recovered', async () =
 
       await switchTo(ownBuild, flag);
       const after = await settledSince(before);
-      assert.equal(after.maps.flows.maxEntries, 4 * maxFlows, moment);
+      assert.equal(after.maps.flow_index.maxEntries, maxFlows / 2, moment);
     }
   });
 });
@@ -160,7 +159,7 @@ test('a new layout keeps every flow, and the old build then leaves it alone', as
     await switchTo(builds['next-layout'], `--max-flows=${before.manifest.maxFlows}`);
     const after = await settledSince(before);
     assert.equal(after.manifest.layout, before.manifest.layout + 1);
-    assert.ok(after.maps.flows.valueSize > before.maps.flows.valueSize);
+    assert.ok(after.maps.flow_census.valueSize > before.maps.flow_census.valueSize);
 
     await holdfast.stop();
     holdfast.program = ownBuild;

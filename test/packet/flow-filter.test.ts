@@ -53,14 +53,3 @@ test('a filter that was cleared from outside hides no later flow', async () => {
   assert.equal(rig.count('FLOW_EVICTED'), 1);
   expectAnswered(rig, synFrom(40_001));
 });
-
-test('while flows move to a new table, old and new programs know each other’s', async () => {
-  const old = await rigWithService();
-  const next = await old.successor(2048);
-  next.ingress(POD_VETH, synFrom(40_000));
-  expectAnswered(old, synFrom(40_000));
-
-  const other: Segment = { ...synFrom(40_000), from: [HOSTS.IPv4.far, 40_000] };
-  old.ingress(POD_VETH, other);
-  expectAnswered(next, other);
-});

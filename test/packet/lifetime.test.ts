@@ -44,13 +44,6 @@ describe('TCP', () => {
     moveTo = (...backends) => rig.expose({ protocol: 'TCP', frontend, backends, id });
   });
 
-  test('a packet in mid-stream with no flow passes untouched', async () => {
-    for (const flags of [ACK, SYN | ACK, SYN | FIN, SYN | RST, RST, 0]) {
-      expect(client({ flags }), 'next', { ...ack, flags });
-    }
-    assert.equal(await rig.tupleCount(), 0);
-  });
-
   test('only a client that saw the backend’s SYN establishes the flow', () => {
     rig.ingress(POD_VETH, syn);
     client();
@@ -114,12 +107,13 @@ describe('TCP', () => {
     assert.equal(state(), FlowState.ESTABLISHED);
   });
 
-  test('but when the backend says nothing, its retransmission starts anew', async () => {
+  test('nor one whose backend never sees it, or that is half closed', async () => {
     establish();
     await moveTo(NEW);
-    await eventually(() => expect(rig.ingress(POD_VETH, again), 'next', { ...again, to: NEW }), {
-      intervalMs: 600,
-    });
+    for (let i = 0; i < 3; i++) expect(rig.ingress(POD_VETH, again), 'next', { ...again, to: OLD });
+    client({ flags: FIN | ACK });
+    expect(rig.ingress(POD_VETH, again), 'next', { ...again, to: OLD });
+    assert.equal(state(), FlowState.HALF_CLOSED);
   });
 
   test('while draining, known connections go on and new ones pass untouched', () => {
@@ -156,7 +150,7 @@ test('the kernel expires idle flows whole, and adds up what they carried', async
   const kept = conversation(rig, 'TCP');
   kept.establish();
 
-  rig.configure({ udpStreamSeconds: 0 });
+  rig.configure({ udpSeconds: 0 });
   rig.startExpiry();
   await eventually(() => assert.equal(rig.tables.flow_census.get(0).count, 1n));
   assert.equal(await rig.tupleCount(), 2);
@@ -182,12 +176,14 @@ for (const protocol of ['TCP', 'UDP'] as const) {
       backend();
     }
     assert.deepEqual(new Set(held.map((each) => each.state())), new Set([FlowState.ESTABLISHED]));
-    assert.equal(rig.count('FLOW_EVICTED'), 961);
-    assert.equal(await rig.tupleCount(), 2 * 99);
+    assert.equal(rig.count('FLOW_EVICTED'), 960);
+    assert.equal(await rig.tupleCount(), 2 * 100);
 
     for (let port = 5000; port < 5040; port++) conversation(rig, protocol, port).establish();
-    assert.equal(rig.ingress(POD_VETH, conversation(rig, protocol, 6000).syn).verdict, 'drop');
-    assert.equal(rig.count('DROP_FLOW_TABLE_FULL'), 1);
+    // Two quick datagrams do not make a stream, so UDP can still give way.
+    const last = rig.ingress(POD_VETH, conversation(rig, protocol, 6000).syn);
+    assert.equal(last.verdict, protocol === 'TCP' ? 'drop' : 'next');
+    assert.equal(rig.count('DROP_FLOW_TABLE_FULL'), protocol === 'TCP' ? 1 : 0);
   });
 }
 

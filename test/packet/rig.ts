@@ -4,9 +4,11 @@ import assert from 'node:assert/strict';
 
 import { builtFile } from '../../src/datapath/bpf/addon.ts';
 import { BpfObject, type LoadedObject } from '../../src/datapath/bpf/object.ts';
+import type { Generation } from '../../src/datapath/loader/generation.ts';
 import { loadGeneration } from '../../src/datapath/loader/load.ts';
+import { clearFlowTable, importFlows } from '../../src/datapath/loader/maintenance.ts';
 import { planUpgrade } from '../../src/datapath/loader/upgrade-plan.ts';
-import { type Codec, encode } from '../../src/datapath/maps/codec.ts';
+import { type Codec, encode, u32 } from '../../src/datapath/maps/codec.ts';
 import * as layout from '../../src/datapath/maps/layout.gen.ts';
 import { type Tables, tablesOf } from '../../src/datapath/maps/table.ts';
 import { type Family, familyOf, type Protocol, PROTOCOL_NUMBERS } from '../../src/net/address.ts';
@@ -66,6 +68,7 @@ await run(['ip', '-batch', '-'], {
   ].join('\n'),
 });
 
+const CLIENT_KEY = 1;
 const TC_VERDICTS = { '-1': 'next', 2: 'drop', 4: 'stolen', 7: 'redirect' };
 const XDP_VERDICTS = { 1: 'drop', 2: 'next', 3: 'transmit', 4: 'redirect' };
 const object = new BpfObject(builtFile('holdfast.bpf.o'));
@@ -96,27 +99,19 @@ export interface ServiceSpec {
 export class Rig {
   readonly tables: Tables;
   readonly programs: LoadedObject['programs'];
-  readonly #loaded: LoadedObject;
+  readonly #loaded: Generation;
   #lastId = 0n;
   #changes = 0n;
 
-  private constructor(loaded: LoadedObject) {
+  private constructor(loaded: Generation) {
     this.#loaded = loaded;
     this.programs = loaded.programs;
     this.tables = tablesOf((name) => loaded.maps.get(name));
   }
 
   static async load(maxFlows = 1024) {
-    const options = { maxFlows, previousFlowSize: 0, hasConntrack: 1 };
-    const loaded = await object.load({
-      sizes: {
-        flows: maxFlows * layout.TUPLES_PER_FLOW,
-        flow_queue: maxFlows + layout.FLOW_QUEUE_SLACK,
-      },
-      constants: { options: encode(layout.loadOptionsCodec, options) },
-    });
-
-    const rig = new Rig(loaded);
+    const plan = planUpgrade(object.description.maps, {}, maxFlows, {});
+    const rig = new Rig(await loadGeneration(object, maxFlows, undefined, plan));
     const source = [HOSTS.IPv4.node, HOSTS.IPv6.node];
     rig.tables.devices.set(
       { ifindex: UPLINK },
@@ -141,7 +136,13 @@ export class Rig {
     return new Rig(await loadGeneration(object, maxFlows, this.#loaded, plan));
   }
 
-  configure(settings: Partial<layout.Settings> = {}) {
+  importFlows() {
+    return importFlows(this.#loaded, () => Promise.resolve());
+  }
+
+  configure(settings: Partial<layout.Settings> = {}, tcp: Partial<layout.TcpTimeouts> = {}) {
+    const long = { synSent: 600, synRecv: 600, unacknowledged: 600, finWait: 600, timeWait: 600 };
+    this.tables.tcp_timeouts.set(0, { ...long, close: 600, ...tcp });
     const families = Object.values(HOSTS).map(({ node }) => ({
       ...zeroed(layout.familySettingsCodec),
       node,
@@ -164,8 +165,8 @@ export class Rig {
 
   /** Forgets every flow and Service. */
   async reset() {
-    const { flows, services } = this.tables;
-    flows.delete((await flows.dump()).map(({ key }) => key));
+    const { services } = this.tables;
+    await clearFlowTable(this.tables);
     services.delete((await services.dump()).map(({ key }) => key));
     this.configure();
   }
@@ -230,18 +231,23 @@ export class Rig {
 
   /** The flow that a client's segment belongs to. */
   flowOf({ protocol, from, to }: Segment) {
-    return this.tables.flows.get({
-      source: from[0],
-      sourcePort: from[1],
-      destination: to[0],
-      destinationPort: to[1],
-      protocol: PROTOCOL_NUMBERS[protocol],
-      side: layout.Side.INGRESS,
-    });
+    const wanted = [...from, ...to, PROTOCOL_NUMBERS[protocol]].join();
+    for (let page = 0; ; page++) {
+      const bytes = this.tables.flows.map.lookup(encode(u32, page));
+      if (!bytes) return undefined;
+      const found = layout.flowPageCodec.read(bytes, 0).flows.find((flow) => {
+        const { client, clientPort, destination, destinationPort } = flow;
+        const key = [client, clientPort, destination, destinationPort, flow.protocol].join();
+        return key === wanted && flow.keys & CLIENT_KEY;
+      });
+      if (found) return found;
+    }
   }
 
+  /** The keys in the flow table's index. */
   async tupleCount() {
-    return (await this.tables.flows.dump()).length;
+    const buckets = await this.tables.flow_index.dump();
+    return buckets.flatMap(({ value }) => value.slots.filter(Boolean)).length;
   }
 
   #runTc(name: string, device: number, packet: Segment | Buffer, given: Context) {

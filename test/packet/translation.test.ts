@@ -3,7 +3,7 @@ import { beforeEach, describe, test } from 'node:test';
 import fc from 'fast-check';
 import { FAMILIES } from '../../src/net/address.ts';
 import { expect, HOSTS, POD_VETH, Rig, UPLINK } from './rig.ts';
-import { answerTo, build, fragmentsOf, type Segment, sourcePortOf } from './wire.ts';
+import { answerTo, build, fragmentIdOf, fragmentsOf, type Segment, sourcePortOf } from './wire.ts';
 
 const rig = await Rig.load();
 beforeEach(() => rig.reset());
@@ -51,8 +51,8 @@ for (const family of FAMILIES) {
         expect(leaving, 'next', wire);
         expect(rig.ingress(POD_VETH, answerTo(wire)), 'next', answerTo(inner));
         expect(rig.egress(UPLINK, answerTo(inner)), 'next', answerTo(sent));
-        // Policy routing chose another device, so the answer is sent back the way it came.
-        expect(rig.egress(POD_VETH, answerTo(inner)), 'redirect', answerTo(sent));
+        // Policy routing chose another device, and has the last word.
+        expect(rig.egress(POD_VETH, answerTo(inner)), 'next', answerTo(sent));
       });
 
       test('a pod that reaches itself is masqueraded', async () => {
@@ -63,7 +63,7 @@ for (const family of FAMILIES) {
         expect(leaving, 'next', { ...inner, from: [node, sourcePortOf(leaving.packet)] });
       });
 
-      test('the node’s own packet is taken at egress and routed afresh', async () => {
+      test('the node’s own packet is taken at egress and sent straight on', async () => {
         await expose();
         const sent: Segment = { ...request, from: [node, 40000] };
         const leaving = rig.egress(UPLINK, sent, { from: 0 });
@@ -152,10 +152,26 @@ for (const family of FAMILIES) {
     test('every fragment follows the first', async () => {
       await expose();
       const payload = Buffer.alloc(3000, 'holdfast');
-      const expected = fragmentsOf({ ...inner, payload }, 7, 1200);
-      fragmentsOf({ ...request, payload }, 7, 1200).forEach((fragment, i) => {
-        expect(rig.ingress(POD_VETH, fragment), 'next', expected[i]);
+      const results = fragmentsOf({ ...request, payload }, 7, 1200).map((fragment) =>
+        rig.ingress(POD_VETH, fragment),
+      );
+      const expected = fragmentsOf({ ...inner, payload }, fragmentIdOf(results[0].packet), 1200);
+      results.forEach((result, i) => expect(result, 'next', expected[i]));
+    });
+
+    test('datagrams with one ID do not merge when translation makes their addresses equal', async () => {
+      await expose();
+      await rig.expose({ protocol: 'UDP', frontend: [other, request.to[1]], backends: [inner.to] });
+      const payload = Buffer.alloc(3000);
+      const ids = [service, other].map((address) => {
+        const [first] = fragmentsOf(
+          { ...request, to: [address, request.to[1]], payload },
+          11,
+          1200,
+        );
+        return fragmentIdOf(rig.ingress(POD_VETH, first).packet);
       });
+      assert.notEqual(ids[0], ids[1]);
     });
 
     test('a fragment that comes early is held, and translated once the first has come', async () => {
@@ -165,7 +181,12 @@ for (const family of FAMILIES) {
       expect(rig.ingress(POD_VETH, second), 'next', second);
       // The last thing that the first fragment's buffer carried back to the hook was the held copy.
       expect(rig.ingress(POD_VETH, first), 'stolen', second);
-      expect(rig.ingress(POD_VETH, second), 'next', fragmentsOf({ ...inner, payload }, 8, 1200)[1]);
+      const result = rig.ingress(POD_VETH, second);
+      expect(
+        result,
+        'next',
+        fragmentsOf({ ...inner, payload }, fragmentIdOf(result.packet), 1200)[1],
+      );
     });
 
     test('fragments that are no Service’s pass once, in any order', () => {

@@ -136,6 +136,11 @@ export function fragmentsOf(segment: Segment, id: number, size: number) {
   });
 }
 
+/** For a fragment with no other extension header. */
+export function fragmentIdOf(packet: Buffer) {
+  return packet.readUInt8(0) >> 4 === 6 ? packet.readUInt32BE(44) : packet.readUInt16BE(4);
+}
+
 export type IcmpKind = 'port unreachable' | 'redirect' | { tooBigFor: number };
 
 export function icmp(from: string, to: string, kind: IcmpKind, quoted: Buffer) {

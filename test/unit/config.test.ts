@@ -38,8 +38,8 @@ test('with nothing set, the defaults are those of iptables mode', () => {
   assert.deepEqual(config.flowTimeouts, {
     tcpEstablished: 86400,
     tcpCloseWait: 3600,
-    udp: 30,
-    udpStream: 120,
+    udp: 0,
+    udpStream: 0,
   });
   assert.deepEqual([config.minFlows, config.maxFlows], [131072, undefined]);
   assert.deepEqual(ignored, []);

@@ -1,4 +1,5 @@
 import { PinnedDatapath } from '../../datapath/loader/pinned.ts';
+import { countFlows } from '../../datapath/observe/counters.ts';
 import { isListable } from '../../datapath/observe/dump.ts';
 import { defineCommand, JSON_FLAG } from '../command.ts';
 import { printRows } from '../output.ts';
@@ -13,6 +14,11 @@ export default defineCommand({
       pinned.manifest.maps.map(async (name) => {
         const map = pinned.map(name);
         const { id, type, keySize, valueSize, maxEntries } = map.info;
+        if (name === 'flows') {
+          // Flows are kept in pages, which would tell a reader nothing.
+          const [entries, { maxFlows }] = [countFlows(pinned.tables), pinned.manifest];
+          return { name, id, type, keySize, valueSize, entries, maxEntries: maxFlows };
+        }
         const entries = isListable(type) ? await map.count() : undefined;
         return { name, id, type, keySize, valueSize, entries, maxEntries };
       }),

@@ -1,10 +1,12 @@
 import type { NatMode } from '../../config/agent-config.ts';
+import { STAND_INS } from '../../model/frontends.ts';
 import { addon } from '../bpf/addon.ts';
 import type { Attachments, Programs } from './attachments.ts';
 import type { Entry } from '../maps/entries.ts';
 import { SettingsFlags } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
 import { listAddresses, listInterfaces } from '../netlink/interfaces.ts';
+import { listRoutedAddresses } from '../netlink/routes.ts';
 import type { Findings } from './findings.ts';
 import { type Hook, type HookOptions, planHooks } from './hooks.ts';
 import { NodeMap } from './node-map.ts';
@@ -12,12 +14,15 @@ import { Network } from './network.ts';
 import {
   addressEntries,
   deviceEntries,
+  macEntries,
   type NodeConfig,
   type NodeFacts,
   type NodeView,
   settingsOf,
+  subnetEntries,
 } from './node-entries.ts';
 import { StandInRoutes } from './stand-in.ts';
+import { readTimeouts } from './timeouts.ts';
 
 export interface Description {
   readonly facts: NodeFacts;
@@ -52,7 +57,10 @@ export class Follower {
     this.#nodeMaps = {
       addresses: new NodeMap(tables.addresses),
       devices: new NodeMap(tables.devices),
+      macs: new NodeMap(tables.macs),
       settings: new NodeMap(tables.settings),
+      subnets: new NodeMap(tables.subnets),
+      tcpTimeouts: new NodeMap(tables.tcp_timeouts),
     };
   }
 
@@ -73,7 +81,10 @@ export class Follower {
   }
 
   async #view({ facts }: Description): Promise<NodeView> {
-    const network = new Network(await listInterfaces(), await listAddresses());
+    const routed = (await listRoutedAddresses()).filter(
+      (address) => !Object.values(STAND_INS).includes(address),
+    );
+    const network = new Network(await listInterfaces(), await listAddresses(), routed);
     return { config: this.#config, facts, network };
   }
 
@@ -85,7 +96,7 @@ export class Follower {
   ): Promise<() => Promise<void>> {
     const hasXdp = (index: number): boolean =>
       xdpHooks.some((hook) => hook.target === index && this.#attachments.has(hook));
-    const { addresses, devices, settings } = this.#nodeMaps;
+    const { addresses, devices, macs, settings, subnets, tcpTimeouts } = this.#nodeMaps;
     const write = async <K, V>(
       name: string,
       to: NodeMap<K, V>,
@@ -95,10 +106,14 @@ export class Follower {
     };
 
     const standIns = await this.#routes.converge(view, findings);
+    const timeouts = readTimeouts(this.#config.flowTimeouts);
+    await write('tcp_timeouts', tcpTimeouts, [{ key: 0, value: timeouts }]);
+    await write('macs', macs, macEntries(view));
+    await write('subnets', subnets, subnetEntries(view));
     await write('addresses', addresses, addressEntries(view));
     await write('devices', devices, deviceEntries(view, hasXdp));
     const writeSettings = (draining: boolean): Promise<void> => {
-      const value = settingsOf(view, { netns: this.#netns, standIns, draining, nat });
+      const value = settingsOf(view, { netns: this.#netns, standIns, draining, nat, timeouts });
       return write('settings', settings, [{ key: 0, value }]);
     };
     // No flow may open while the device that its replies arrive on could still lack its hook.

@@ -43,13 +43,16 @@ export function planHooks(network: Network, { tc, xdp, cgroup }: HookOptions): H
   const tcHook = (device: Interface, point: 'ingress' | 'egress'): Hook => ({
     mechanism: tc,
     point,
-    program: `tc_${point}${device.framing === 'raw' ? '_raw' : ''}`,
+    program:
+      device.framing === 'loopback' && point === 'ingress'
+        ? 'tc_loopback'
+        : `tc_${point}${device.framing === 'raw' ? '_raw' : ''}`,
     ...on(device),
   });
 
   const hooks = [
     ...edges.map((device) => tcHook(device, 'egress')),
-    ...edges.filter(({ framing }) => framing !== 'loopback').map((each) => tcHook(each, 'ingress')),
+    ...edges.map((device) => tcHook(device, 'ingress')),
   ];
   if (xdp !== 'off') {
     for (const device of edges.filter((each) => network.isUplink(each))) {

@@ -1,5 +1,6 @@
 // What the node's network looks like, and what each device is to Holdfast. Nothing here has effects.
-import { type Address, type Family, familyOf } from '../../net/address.ts';
+import { type Address, FAMILIES, type Family, familyOf } from '../../net/address.ts';
+import { type Cidr, cidrContains, parseCidr } from '../../net/cidr.ts';
 
 /** The same in every network namespace. */
 export const LOOPBACK_INDEX = 1;
@@ -17,6 +18,7 @@ export interface Interface {
   /** The id of the namespace that holds its peer or lower device, if that is another one. */
   readonly peerNetns: number | undefined;
   readonly acceptsLocal: boolean;
+  readonly mac?: Buffer | undefined;
 }
 
 export interface InterfaceAddress {
@@ -39,11 +41,18 @@ const IPVS_DEVICE = 'kube-ipvs0';
 export class Network {
   readonly interfaces: readonly Interface[];
   readonly addresses: readonly InterfaceAddress[];
+  /** Addresses that are local by a route alone, as cloud guest agents add for a balancer's. */
+  readonly routedAddresses: readonly Address[];
   readonly #byIndex: ReadonlyMap<number, Interface>;
   /** For each device, the addresses that packets may be sent from, the best first. */
   readonly #sources = new Map<number, InterfaceAddress[]>();
 
-  constructor(interfaces: readonly Interface[], addresses: readonly InterfaceAddress[]) {
+  constructor(
+    interfaces: readonly Interface[],
+    addresses: readonly InterfaceAddress[],
+    routedAddresses: readonly Address[] = [],
+  ) {
+    this.routedAddresses = routedAddresses;
     this.interfaces = interfaces;
     this.#byIndex = new Map(interfaces.map((device) => [device.index, device]));
     this.addresses = addresses.filter(({ index, address }) => {
@@ -75,8 +84,6 @@ export class Network {
     if (device.framing !== 'ethernet' || !this.isEdge(device) || this.bridgeOf(device))
       return false;
     // The node's end of a pod's veth is on no subnet. That of a node in a container is.
-    const isOnSubnet = ({ address, prefixLength }: InterfaceAddress): boolean =>
-      prefixLength < (familyOf(address) === 'IPv4' ? 32 : 128);
     const sources = this.#sources.get(device.index) ?? [];
     return !PAIR_KINDS.has(device.kind ?? '') || sources.some(isOnSubnet);
   }
@@ -98,6 +105,24 @@ export class Network {
     return best?.address ?? node;
   }
 
+  /** The best address on each of the device's subnets, in a family where it has several. */
+  subnetsOf(device: Interface): InterfaceAddress[] {
+    return FAMILIES.flatMap((family) => {
+      const best: InterfaceAddress[] = [];
+      for (const each of this.#sourcesOf(this.bridgeOf(device) ?? device, family)) {
+        const isCovered = best.some((subnet) => cidrContains(networkOf(subnet), each.address));
+        if (!isCovered && isOnSubnet(each)) best.push(each);
+      }
+      return best.length > 1 ? best : [];
+    });
+  }
+
+  /** Whether the node itself receives and sends under this device's MAC address. */
+  hasOwnMac(device: Interface): boolean {
+    const isPodsVeth = PAIR_KINDS.has(device.kind ?? '') && !this.isUplink(device);
+    return device.framing === 'ethernet' && !isPodsVeth && device.kind !== 'macvtap';
+  }
+
   #masterOf({ master }: Interface): Interface | undefined {
     return master === undefined ? undefined : this.#byIndex.get(master);
   }
@@ -105,6 +130,14 @@ export class Network {
   #sourcesOf({ index }: Interface, family: Family): InterfaceAddress[] {
     return (this.#sources.get(index) ?? []).filter(({ address }) => familyOf(address) === family);
   }
+}
+
+function isOnSubnet({ address, prefixLength }: InterfaceAddress): boolean {
+  return prefixLength < (familyOf(address) === 'IPv4' ? 32 : 128);
+}
+
+export function networkOf({ address, prefixLength }: InterfaceAddress): Cidr {
+  return parseCidr(`${address}/${prefixLength}`) ?? { address, length: prefixLength };
 }
 
 function isLoopback(address: Address): boolean {

@@ -14,10 +14,15 @@ import {
   type DeviceKey,
   type FamilySettings,
   type LocalAddress,
+  type MacKey,
+  type Present,
   type Settings,
   SettingsFlags,
+  type Subnet,
+  type SubnetKey,
 } from '../maps/layout.gen.ts';
-import type { Interface, Network } from './network.ts';
+import { type Interface, type Network, networkOf } from './network.ts';
+import type { Timeouts } from './timeouts.ts';
 
 /** What the Node object says. Both lists are empty if there is none. */
 export type NodeFacts = Pick<Node, 'primaryIPs' | 'podCIDRs'>;
@@ -60,6 +65,7 @@ export function deviceEntries(
         BRIDGE_PORT: network.bridgeOf(device) !== undefined,
         POD: carriesPods(view, device),
         XDP: hasXdp(device.index),
+        MANY_SUBNETS: network.subnetsOf(device).length > 0,
       }),
       peerNetns: device.peerNetns ?? -1,
     },
@@ -67,13 +73,35 @@ export function deviceEntries(
 }
 
 export function addressEntries(view: NodeView): Entry<Address, LocalAddress>[] {
-  return [...new Set(view.network.addresses.map(({ address }) => address))].map((address) => ({
-    key: address,
-    value: { flags: combine(AddressFlags, { NODE_PORTS: servesNodePorts(view, address) }) },
-  }));
+  const { addresses, routedAddresses } = view.network;
+  return [...new Set([...addresses.map(({ address }) => address), ...routedAddresses])].map(
+    (address) => ({
+      key: address,
+      value: { flags: combine(AddressFlags, { NODE_PORTS: servesNodePorts(view, address) }) },
+    }),
+  );
+}
+
+export function subnetEntries({ network }: NodeView): Entry<SubnetKey, Subnet>[] {
+  const IFINDEX_BITS = 32;
+  return network.interfaces.flatMap((device) =>
+    network.subnetsOf(device).map((each) => {
+      const subnet = networkOf(each);
+      const prefixLength = IFINDEX_BITS + wideLengthOf(subnet);
+      const key = { prefixLength, ifindex: device.index, address: subnet.address };
+      return { key, value: { source: each.address } };
+    }),
+  );
+}
+
+export function macEntries({ network }: NodeView): Entry<MacKey, Present>[] {
+  return network.interfaces.flatMap((device) =>
+    device.mac && network.hasOwnMac(device) ? { key: { bytes: [...device.mac] }, value: {} } : [],
+  );
 }
 
 interface KernelState {
+  readonly timeouts: Timeouts;
   readonly netns: bigint;
   /** Those that have a route. */
   readonly standIns: Partial<Record<Family, Address>>;
@@ -83,7 +111,7 @@ interface KernelState {
 
 export function settingsOf(
   view: NodeView,
-  { netns, standIns, draining, nat }: KernelState,
+  { netns, standIns, draining, nat, timeouts }: KernelState,
 ): Settings {
   const { config } = view;
   return {
@@ -104,10 +132,10 @@ export function settingsOf(
       DRAINING: draining,
       BYPASS: false,
     }),
-    tcpEstablishedSeconds: config.flowTimeouts.tcpEstablished,
-    tcpCloseWaitSeconds: config.flowTimeouts.tcpCloseWait,
-    udpSeconds: config.flowTimeouts.udp,
-    udpStreamSeconds: config.flowTimeouts.udpStream,
+    tcpEstablishedSeconds: timeouts.tcpEstablished,
+    tcpCloseWaitSeconds: timeouts.tcpCloseWait,
+    udpSeconds: timeouts.udp,
+    udpStreamSeconds: timeouts.udpStream,
   };
 }
 

@@ -26,10 +26,10 @@ export class BpfMap extends Handle {
   }
 
   /** Reads off the event loop. An entry that stays in the map throughout is seen exactly once. */
-  async *batches(): AsyncGenerator<Batch> {
+  async *batches(entries = BATCH_ENTRIES): AsyncGenerator<Batch> {
     let cursor: Buffer | undefined;
     do {
-      const batch = await addon.mapRead(this.fd, cursor, BATCH_ENTRIES);
+      const batch = await addon.mapRead(this.fd, cursor, entries);
       if (batch.keys.length > 0) yield batch;
       cursor = batch.cursor;
     } while (cursor);

@@ -15,11 +15,13 @@ import { FastPath } from '../fastpath/fast-path.ts';
 import { type Tables, tablesOf } from '../maps/table.ts';
 import { watchFilters } from '../netlink/clsact.ts';
 import { watchInterfaces } from '../netlink/interfaces.ts';
+import { watchLocalRoutes } from '../netlink/routes.ts';
 import { Attachments } from '../attach/attachments.ts';
 import { type FlowBounds, flowBoundsOf, isCrowded, within } from './flow-growth.ts';
 import { isPinned, pinGeneration } from './generation.ts';
 import { Installation } from './installation.ts';
 import { exists, PinFolder, readNote, writeNote } from '../bpf/pins.ts';
+import { CACHE_SIZES, type CacheName } from './map-sizes.ts';
 import * as preflight from './preflight.ts';
 import { Reporter } from './reporter.ts';
 import { SERVICE_TABLES, type TableSizes } from './upgrade-plan.ts';
@@ -75,7 +77,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
     super();
     const object = new BpfObject(builtFile('holdfast.bpf.o'));
     this.#folder = folder;
-    this.#flowBounds = flowBoundsOf(config, totalmem());
+    this.#flowBounds = flowBoundsOf(config, totalmem(), process.constrainedMemory() || Infinity);
     this.#installation = new Installation(folder, object, this.#flowBounds, () =>
       this.#swapLinks(),
     );
@@ -139,7 +141,18 @@ export class Datapath extends EventEmitter<DatapathEvents> {
       // Growing means loading the programs again, so leave room.
       sizes[name] = 2 ** Math.ceil(Math.log2(entries * 1.5));
     }
+    const { traffic } = this.tables;
+    if (traffic.capacity < CACHE_SIZES.traffic && (needed.backends ?? 0) > traffic.capacity / 2) {
+      sizes.traffic = CACHE_SIZES.traffic;
+      sizes.backend_health = CACHE_SIZES.backend_health;
+    }
     if (Object.keys(sizes).length > 0) await this.#queue.run(() => this.#installation.grow(sizes));
+  }
+
+  /** Gives these maps their full size. Call it before a Service starts to use them. */
+  enlarge(caches: readonly CacheName[]): Promise<void> {
+    const sizes = Object.fromEntries(caches.map((name) => [name, CACHE_SIZES[name]]));
+    return this.#queue.run(() => this.#installation.grow(sizes));
   }
 
   async setNode({ primaryIPs, podCIDRs }: NodeFacts): Promise<void> {
@@ -178,6 +191,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
       ];
       this.#stops.push(() => timers.forEach(clearInterval));
       this.#stops.push(watchInterfaces(() => void this.#follow()));
+      this.#stops.push(watchLocalRoutes(() => void this.#follow()));
       if (this.#usesClsact) this.#stops.push(watchFilters(() => void this.verify()));
       await this.#pass((findings) => this.#converge(findings, false));
       this.#attached = true;

@@ -1,12 +1,15 @@
 // When the flow table should grow, and to what size.
 import { type AgentConfig, MOST_FLOWS } from '../../config/agent-config.ts';
-import { FlowState, Role } from '../maps/layout.gen.ts';
+import { flowCodec, FlowFlags, FlowState, Protocol } from '../maps/layout.gen.ts';
+import { fieldOf, storedFlows } from '../maps/stored-flows.ts';
 import type { Tables } from '../maps/table.ts';
 import { countFlows } from '../observe/counters.ts';
 
-/** A masqueraded flow's four entries. */
-const BYTES_PER_FLOW = 1024;
+/** A record, its share of a page's overhead, and its share of the index. */
+const BYTES_PER_FLOW = 180;
 const SHARE_OF_MEMORY = 1 / 16;
+/** What the agent itself may need of a memory limit, in a large cluster. */
+const AGENT_BYTES = 256 * 2 ** 20;
 const LASTING: readonly number[] = [FlowState.ESTABLISHED, FlowState.HALF_CLOSED];
 
 export interface FlowBounds {
@@ -14,12 +17,19 @@ export interface FlowBounds {
   readonly most: number;
 }
 
+/**
+ * The kernel charges maps to the agent's cgroup, so its limit bounds the table unless --max-flows
+ * says otherwise. Half of what the agent leaves is used, since a table that grows exists twice.
+ */
 export function flowBoundsOf(
   { minFlows, maxFlows }: Pick<AgentConfig, 'minFlows' | 'maxFlows'>,
-  memoryBytes: number,
+  nodeBytes: number,
+  limitBytes = Infinity,
 ): FlowBounds {
-  const affordable = Math.floor((memoryBytes * SHARE_OF_MEMORY) / BYTES_PER_FLOW);
-  const most = maxFlows ?? Math.max(minFlows, Math.min(affordable, MOST_FLOWS));
+  const flowsIn = (bytes: number): number => Math.floor(bytes / BYTES_PER_FLOW);
+  const onNode = Math.max(minFlows, flowsIn(nodeBytes * SHARE_OF_MEMORY));
+  const inLimit = flowsIn(Math.max(limitBytes / 8, (limitBytes - AGENT_BYTES) / 2));
+  const most = maxFlows ?? Math.min(onNode, inLimit, MOST_FLOWS);
   return { least: Math.min(minFlows, most), most };
 }
 
@@ -34,11 +44,16 @@ export function within({ least, most }: FlowBounds, flows: number): number {
 export async function isCrowded(tables: Tables, size: number): Promise<boolean> {
   const count = countFlows(tables);
   if (count <= size / 2) return false;
-  // Entries come in the order of their hashes, so the first batch is a fair sample.
-  for await (const sample of tables.flows.batches()) {
-    const owners = sample.filter(({ value }) => value.role === Role.OWNER);
-    const lasting = owners.filter(({ value }) => LASTING.includes(value.state));
-    return (count * lasting.length) / owners.length > size / 2;
+  // Pages come in the order of their hashes, so the first batch is a fair sample.
+  for await (const sample of storedFlows(tables.flows.map)) {
+    return (count * sample.filter(isLasting).length) / sample.length > size / 2;
   }
   return false;
+}
+
+function isLasting(record: Buffer): boolean {
+  const { protocol, flags, state } = flowCodec.fields;
+  return fieldOf(record, protocol) === Protocol.UDP
+    ? (fieldOf(record, flags) & FlowFlags.STREAM) !== 0
+    : LASTING.includes(fieldOf(record, state));
 }

@@ -15,6 +15,8 @@ export interface Manifest {
   /** A hash of the object that the programs came from. */
   readonly build: string;
   readonly maxFlows: number;
+  /** Of the flow table's hash. Layout 1 has none. */
+  readonly flowSeed?: number;
   /** Whether the nf_conntrack module was loaded when the programs were. */
   readonly conntrackModule: boolean;
   /** The programs also use an earlier flow table, whose flows have yet to be moved. */

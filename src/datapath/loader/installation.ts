@@ -1,7 +1,7 @@
 import { rmSync } from 'node:fs';
 import { log } from '../../log.ts';
 import { type BpfObject, closeObject } from '../bpf/object.ts';
-import { adoptFlows, startExpiry } from './maintenance.ts';
+import { importFlows, startExpiry } from './maintenance.ts';
 import { type FlowBounds, within } from './flow-growth.ts';
 import {
   type Generation,
@@ -80,9 +80,13 @@ export class Installation {
     if (this.#current) closeObject(this.#current);
   }
 
-  /** A move is finished by the programs that began it, even if they are another build's. */
+  /**
+   * A move is finished by the programs that began it, even if they are another build's. Layout 1's
+   * wrote to both tables, so its moves need no finishing.
+   */
   async #finishMovingFlows(): Promise<void> {
-    if (!this.current.manifest.movingFlows) return;
+    const { manifest, maps } = this.current;
+    if (!manifest.movingFlows || !maps.has('flow_handover')) return;
     await this.#activate();
     await this.#replace({});
   }
@@ -125,13 +129,13 @@ export class Installation {
     if (this.#isActive) return;
     await this.#swapLinks();
     await startExpiry(this.current);
-    if (this.current.manifest.movingFlows) await this.#adoptFlows();
+    if (this.current.manifest.movingFlows) await this.#importFlows();
     this.#isActive = true;
   }
 
-  async #adoptFlows(): Promise<void> {
+  async #importFlows(): Promise<void> {
     let followedAt = performance.now();
-    await adoptFlows(this.current, async () => {
+    await importFlows(this.current, async () => {
       if (performance.now() - followedAt < FOLLOW_DEVICES_MS) return;
       await this.#swapLinks();
       followedAt = performance.now();

@@ -1,4 +1,5 @@
 // Loads a new generation beside the one that is serving, which it does not disturb.
+import { randomInt } from 'node:crypto';
 import { existsSync } from 'node:fs';
 import { release } from 'node:os';
 import { hasErrno, HoldfastError, messageOf } from '../../errors.ts';
@@ -8,9 +9,12 @@ import { type BpfObject, closeObject, type LoadedObject } from '../bpf/object.ts
 import { encode } from '../maps/codec.ts';
 import { loadOptionsCodec } from '../maps/layout.gen.ts';
 import type { Generation } from './generation.ts';
+import { deferTo, previousMapsOf } from './handover.ts';
+import { flowTableOf } from './map-sizes.ts';
 import { PRIVILEGE_ADVICE } from './preflight.ts';
-import { PREVIOUS_FLOWS, type UpgradePlan } from './upgrade-plan.ts';
+import { HANDOVER_MAPS, type UpgradePlan } from './upgrade-plan.ts';
 
+const NO_TABLE = { maxFlows: 0, buckets: 0, numberBits: 0, seed: 0 };
 const VERIFIER_LOG = /prog '(\w+)': -- BEGIN PROG LOAD LOG --\n(.*)\n-- END PROG LOAD LOG/s;
 
 export function layoutOf(object: BpfObject): number {
@@ -25,17 +29,22 @@ export function hasConntrackModule(): boolean {
 export async function loadGeneration(
   object: BpfObject,
   maxFlows: number,
-  old: LoadedObject | undefined,
+  old: Generation | undefined,
   { kept, copied, sizes, movesFlows }: UpgradePlan,
 ): Promise<Generation> {
   const oldMaps = old?.maps ?? new Map<string, BpfMap>();
   const reuse = Object.fromEntries([...oldMaps].filter(([name]) => kept.includes(name)));
-  const oldFlows = movesFlows ? oldMaps.get('flows') : undefined;
-  if (oldFlows) reuse[PREVIOUS_FLOWS] = oldFlows;
+  const previous = old && movesFlows ? previousMapsOf(old) : {};
+  const movingFlows = Object.keys(previous).length > 0;
+  Object.assign(reuse, previous);
+  const oldSeed = old?.manifest.flowSeed ?? 0;
+  const flowSeed = kept.includes('flows') ? oldSeed : randomInt(2 ** 32);
   const conntrackModule = hasConntrackModule();
   const options = encode(loadOptionsCodec, {
-    maxFlows,
-    previousFlowSize: oldFlows?.info.valueSize ?? 0,
+    flows: flowTableOf(maxFlows, flowSeed),
+    previous:
+      old && previous.previous_flows ? flowTableOf(old.manifest.maxFlows, oldSeed) : NO_TABLE,
+    movesFlows: Number(movingFlows),
     hasConntrack: Number(await addon.kernelHasFunction('bpf_skb_ct_lookup', 'nf_conntrack')),
   });
 
@@ -47,14 +56,15 @@ export async function loadGeneration(
         loaded.maps.get(name)?.update(batch);
       }
     }
-    if (oldFlows) await saturate(oldMaps.get('flow_pairs'));
+    if (old && movingFlows) deferTo(old, loaded);
   } catch (error) {
     if (loaded) closeObject(loaded, old);
     throw explainRefusal(error);
   }
-  if (!oldFlows) {
-    loaded.maps.get(PREVIOUS_FLOWS)?.close();
-    loaded.maps.delete(PREVIOUS_FLOWS);
+  for (const name of HANDOVER_MAPS) {
+    if (name in previous || (movingFlows && name === 'previous_programs')) continue;
+    loaded.maps.get(name)?.close();
+    loaded.maps.delete(name);
   }
 
   const manifest = {
@@ -62,22 +72,13 @@ export async function loadGeneration(
     build: object.id,
     maxFlows,
     conntrackModule,
-    movingFlows: movesFlows,
+    flowSeed,
+    movingFlows,
     netns: String(addon.netnsCookie()),
     maps: [...loaded.maps.keys()],
     programs: [...loaded.programs.keys()],
   };
   return { ...loaded, manifest };
-}
-
-/**
- * The new programs add flows to the old table without counting them in its filter, so that must let
- * everything through. No byte is zero, so neither is a counter that is read while it is written.
- */
-async function saturate(filter: BpfMap | undefined): Promise<void> {
-  for await (const { keys, values } of filter?.batches() ?? []) {
-    filter?.update({ keys, values: values.fill(0x40) });
-  }
 }
 
 function explainRefusal(cause: unknown): HoldfastError {

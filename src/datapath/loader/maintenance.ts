@@ -1,11 +1,11 @@
-// Runs the programs that are attached to nothing.
+// Work on the flow table that the agent sets off.
 import { HoldfastError } from '../../errors.ts';
 import type { LoadedObject } from '../bpf/object.ts';
-import { FLOWS_ADOPTED_AT_ONCE } from '../maps/layout.gen.ts';
-import { storedFlows } from '../maps/stored-flows.ts';
-import { PREVIOUS_FLOWS } from './upgrade-plan.ts';
+import { FLOWS_IMPORTED_AT_ONCE, HandoverStep } from '../maps/layout.gen.ts';
+import { isLayout1, storedClientTuples } from '../maps/stored-flows.ts';
+import { type Tables, tablesOf } from '../maps/table.ts';
 
-/** Each is run on a packet, and none is shorter than this. */
+/** Each program is run on a packet, and none is shorter than this. */
 const ETHERNET_HEADER = Buffer.alloc(14);
 
 export function startExpiry(loaded: LoadedObject): Promise<void> {
@@ -13,22 +13,37 @@ export function startExpiry(loaded: LoadedObject): Promise<void> {
 }
 
 /**
- * Brings over the flows that no packet has touched, and makes the new table the truth. A run
- * keeps packets off its CPU, which is why it is given only a few flows.
+ * Call it once every link points to these programs. It puts them in charge, and brings over the flows
+ * that no packet has. A run keeps packets off its CPU, which is why it is given only a few flows.
  */
-export async function adoptFlows(
+export async function importFlows(
   loaded: LoadedObject,
   meanwhile: () => Promise<void>,
 ): Promise<void> {
-  const previous = loaded.maps.get(PREVIOUS_FLOWS);
-  for await (const flows of previous ? storedFlows(previous) : []) {
-    const owners = flows.map(({ key }) => key);
-    while (owners.length > 0) {
-      await run(loaded, 'adopt_flows', owners.splice(0, FLOWS_ADOPTED_AT_ONCE));
+  const { maps } = loaded;
+  const handover = tablesOf((name) => maps.get(name)).flow_handover;
+  if (handover.get(0)?.step === HandoverStep.DONE) return;
+  handover.set(0, { step: HandoverStep.IMPORTING });
+  const previous = maps.get('previous_flows') ?? maps.get('layout1_flows');
+  for await (const tuples of previous ? storedClientTuples(previous) : []) {
+    while (tuples.length > 0) {
+      await run(loaded, 'import_flows', tuples.splice(0, FLOWS_IMPORTED_AT_ONCE));
     }
     await meanwhile();
   }
-  await run(loaded, 'end_adoption');
+  handover.set(0, { step: HandoverStep.DONE });
+}
+
+/** Empties the flow table. No packet may be using it. */
+export async function clearFlowTable(tables: Tables): Promise<void> {
+  const { map } = tables.flows;
+  const arrays = [tables.flow_census, tables.flow_index, tables.flow_pairs];
+  for (const array of isLayout1(map.info) ? [] : arrays) {
+    for await (const { keys, values } of array.map.batches()) {
+      array.map.update({ keys, values: values.fill(0) });
+    }
+  }
+  for await (const { keys } of map.batches()) map.delete(keys);
 }
 
 async function run({ programs }: LoadedObject, name: string, data: Buffer[] = []): Promise<void> {

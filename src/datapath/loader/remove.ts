@@ -8,6 +8,7 @@ import type { Tables } from '../maps/table.ts';
 import { DIRECTIONS, removeFilter } from '../netlink/clsact.ts';
 import { listInterfaces } from '../netlink/interfaces.ts';
 import { openAttachments } from '../attach/attachment.ts';
+import { clearFlowTable } from './maintenance.ts';
 import { type Manifest, requireThisNetns } from './generation.ts';
 import { exists, type PinFolder, readNote } from '../bpf/pins.ts';
 
@@ -27,8 +28,8 @@ function raiseFlag({ settings }: Tables, flag: number): void {
 }
 
 /** For a bypassed datapath, which must not resume flows that conntrack has taken over. */
-export async function forgetFlows({ flows: { map } }: Tables): Promise<void> {
-  for await (const { keys } of map.batches()) map.delete(keys);
+export function forgetFlows(tables: Tables): Promise<void> {
+  return clearFlowTable(tables);
 }
 
 /** Removes every link, filter and route of Holdfast's, whatever their layout. */

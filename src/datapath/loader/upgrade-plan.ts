@@ -1,7 +1,7 @@
 // Decides what a new generation takes over from the one before. Nothing here has effects.
 import { HoldfastError } from '../../errors.ts';
 import type { MapShape } from '../bpf/addon.ts';
-import { FLOW_QUEUE_SLACK, TUPLES_PER_FLOW } from '../maps/layout.gen.ts';
+import { type CacheName, flowMapSizes } from './map-sizes.ts';
 
 export const SERVICE_TABLES = [
   'services',
@@ -14,10 +14,16 @@ export const SERVICE_TABLES = [
   'tags',
 ] as const;
 export type ServiceTableName = (typeof SERVICE_TABLES)[number];
-export type TableSizes = Partial<Record<ServiceTableName, number>>;
+export type TableSizes = Partial<Record<ServiceTableName | CacheName, number>>;
 
-export const PREVIOUS_FLOWS = 'previous_flows';
-const FLOW_MAPS = ['flows', 'flow_queue', 'flow_census', 'flow_pairs'];
+/** A generation has these only while flows move. */
+export const HANDOVER_MAPS = [
+  'previous_flows',
+  'previous_index',
+  'layout1_flows',
+  'previous_programs',
+];
+const FLOW_MAPS = ['flows', 'flow_index', 'flow_census', 'flow_pairs', 'flow_handover'];
 
 type Shapes = Readonly<Record<string, MapShape>>;
 
@@ -41,8 +47,9 @@ export function planUpgrade(
 ): UpgradePlan {
   const wanted: Record<string, number | undefined> = {
     ...atLeast,
-    flows: maxFlows * TUPLES_PER_FLOW,
-    flow_queue: maxFlows + FLOW_QUEUE_SLACK,
+    ...flowMapSizes(maxFlows),
+    // Every frontend may have a ClusterIP of its own.
+    cluster_ips: atLeast.services ?? (pinned.services ?? declared.services)?.maxEntries,
   };
   const sizeOf = (name: string): number => wanted[name] ?? declared[name]?.maxEntries ?? 0;
   const fits = (name: string): boolean => holdsSameEntries(declared[name], pinned[name]);
@@ -50,21 +57,20 @@ export function planUpgrade(
   const keepsFlows = FLOW_MAPS.every(isSame);
 
   const plan = { kept: [] as string[], copied: [] as string[], sizes: {} as UpgradePlan['sizes'] };
-  for (const name of Object.keys(declared).filter((each) => each !== PREVIOUS_FLOWS)) {
+  for (const name of Object.keys(declared).filter((each) => !HANDOVER_MAPS.includes(each))) {
     const old = pinned[name];
-    let keep = FLOW_MAPS.includes(name) ? keepsFlows : isSame(name);
-    if (old && (SERVICE_TABLES as readonly string[]).includes(name)) {
-      if (!fits(name)) throw cannotConvert(name);
-      keep = old.maxEntries >= sizeOf(name);
-      if (!keep) plan.copied.push(name);
+    if (old && !fits(name) && (SERVICE_TABLES as readonly string[]).includes(name)) {
+      throw cannotConvert(name);
     }
+    // Only the flow table ever shrinks.
+    const isFlowMap = FLOW_MAPS.includes(name);
+    const keep = isFlowMap ? keepsFlows : fits(name) && (old?.maxEntries ?? 0) >= sizeOf(name);
+    if (!keep && !isFlowMap && fits(name)) plan.copied.push(name);
     if (keep) plan.kept.push(name);
     else plan.sizes[name] = sizeOf(name);
   }
 
-  const movesFlows = !keepsFlows && pinned.flows !== undefined;
-  if (movesFlows && pinned.flows?.keySize !== declared.flows?.keySize) throw cannotConvert('flows');
-  return { ...plan, movesFlows };
+  return { ...plan, movesFlows: !keepsFlows && pinned.flows !== undefined };
 }
 
 function holdsSameEntries(a: MapShape | undefined, b: MapShape | undefined): boolean {

@@ -7,7 +7,15 @@ import { dump, request } from './request.ts';
 
 const RTM = { GETLINK: 18, SETLINK: 19, GETADDR: 22 };
 const RTMGRP = { LINK: 0x1, IPV4_IFADDR: 0x10, IPV6_IFADDR: 0x100 };
-const IFLA = { IFNAME: 3, MASTER: 10, LINKINFO: 18, AF_SPEC: 26, EXT_MASK: 29, LINK_NETNSID: 37 };
+const IFLA = {
+  ADDRESS: 1,
+  IFNAME: 3,
+  MASTER: 10,
+  LINKINFO: 18,
+  AF_SPEC: 26,
+  EXT_MASK: 29,
+  LINK_NETNSID: 37,
+};
 const IFA = { ADDRESS: 1, LOCAL: 2 };
 // In IPv6, SECONDARY marks a temporary address.
 const IFA_F = { SECONDARY: 0x1, DEPRECATED: 0x20, TENTATIVE: 0x40 };
@@ -51,6 +59,7 @@ export async function listInterfaces(): Promise<Interface[]> {
       name: attributes.text(IFLA.IFNAME) ?? '',
       framing: FRAMING_BY_ARPHRD[type] ?? 'other',
       kind: attributes.nested(IFLA.LINKINFO).text(IFLA_INFO_KIND),
+      mac: attributes.bytes(IFLA.ADDRESS),
       master: attributes.integer(IFLA.MASTER),
       isSlave: (flags & IFF_SLAVE) !== 0,
       peerNetns: attributes.integer(IFLA.LINK_NETNSID),

@@ -1,6 +1,7 @@
 // Routes that deliver one address to the loopback device.
 import { type Address, familyOf } from '../../net/address.ts';
 import { LOOPBACK_INDEX } from '../attach/network.ts';
+import { addon, type Stop } from '../bpf/addon.ts';
 import { encode, struct, u8 } from '../maps/codec.ts';
 import {
   addressAttribute,
@@ -8,6 +9,8 @@ import {
   AF_INET6,
   attribute,
   Attributes,
+  messagesIn,
+  NETLINK_ROUTE,
   NLM_F_CREATE,
   NLM_F_REPLACE,
 } from './message.ts';
@@ -16,6 +19,8 @@ import { dump, request } from './request.ts';
 const RTM = { NEWROUTE: 24, DELROUTE: 25, GETROUTE: 26 };
 const RTA = { DST: 1, OIF: 4, PREFSRC: 7, METRICS: 8 };
 const RTAX = { LOCK: 1, MTU: 2 };
+const RTMGRP_ROUTES = 0x40 | 0x400;
+const RTPROT_KERNEL = 2;
 const RT_SCOPE_HOST = 254;
 /** RT_TABLE_LOCAL, RTPROT_STATIC and RTN_LOCAL: the kernel's own local routes are RTPROT_KERNEL. */
 const STATIC_LOCAL = { table: 255, protocol: 4, type: 2 };
@@ -47,6 +52,34 @@ export async function listLocalRoutes(): Promise<LocalRoute[]> {
     routes.push({ destination, source: attributes.address(RTA.PREFSRC), mtu });
   }
   return routes;
+}
+
+/** Single addresses that a route makes local, though no device has them. */
+export async function listRoutedAddresses(): Promise<Address[]> {
+  const filter = { ...STATIC_LOCAL, protocol: 0, family: 0, prefixLength: 0, scope: 0 };
+  return (await dump(RTM.GETROUTE, encode(rtmsg, filter))).flatMap((payload) => {
+    const address =
+      isAddedLocalRoute(payload) && new Attributes(payload, rtmsg.size).address(RTA.DST);
+    const isSingle = address && rtmsg.read(payload, 0).prefixLength === hostLengthOf(address);
+    return isSingle ? address : [];
+  });
+}
+
+/** Takes the payload of a route message. */
+function isAddedLocalRoute(payload: Buffer): boolean {
+  const { type, protocol } = rtmsg.read(payload, 0);
+  return type === STATIC_LOCAL.type && protocol !== RTPROT_KERNEL;
+}
+
+export function watchLocalRoutes(changed: () => void): Stop {
+  return addon.netlinkWatch(NETLINK_ROUTE, RTMGRP_ROUTES, (events) => {
+    if (!events || [...messagesIn(events)].some(({ payload }) => isAddedLocalRoute(payload)))
+      changed();
+  });
+}
+
+function hostLengthOf(address: Address): number {
+  return familyOf(address) === 'IPv4' ? 32 : 128;
 }
 
 export function setLocalRoute(destination: Address, source: Address, mtu: number): Promise<void> {

@@ -1,3 +1,4 @@
+import { encode, u32, u64 } from '../maps/codec.ts';
 import type { Tables } from '../maps/table.ts';
 
 /** How often the datapath has come to an outcome, on all CPUs together. */
@@ -6,5 +7,7 @@ export function countOf({ counters }: Tables, outcome: number): number {
 }
 
 export function countFlows({ flow_census }: Tables): number {
-  return Number(flow_census.get(0)?.count ?? 0);
+  // In every layout the count comes first.
+  const census = flow_census.map.lookup(encode(u32, 0));
+  return census ? Number(u64.read(census, 0)) : 0;
 }

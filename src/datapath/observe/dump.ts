@@ -3,7 +3,16 @@ import { HoldfastError } from '../../errors.ts';
 import type { PinnedDatapath } from '../loader/pinned.ts';
 import { type Codec, type MapLayout, oneOf, u32 } from '../maps/codec.ts';
 import { unpackEntries } from '../maps/entries.ts';
-import { type Flow, flowCodec, MAPS, Outcome, Role } from '../maps/layout.gen.ts';
+import {
+  type Flow,
+  flowCodec,
+  FlowFlags,
+  MAPS,
+  Outcome,
+  Protocol,
+  tupleCodec,
+} from '../maps/layout.gen.ts';
+import { clientTupleOf, storedFlows } from '../maps/stored-flows.ts';
 import { countOf } from './counters.ts';
 import { Names } from './names.ts';
 
@@ -34,7 +43,34 @@ export function dumpMap(pinned: PinnedDatapath, name: string): AsyncIterable<Dum
   if (!isListable(type)) {
     throw new HoldfastError('usage', `${name} is a ${type} map, whose entries cannot be listed.`);
   }
-  return rowsOf(pinned, name);
+  return name === 'flows' ? flowRowsOf(pinned) : rowsOf(pinned, name);
+}
+
+/** A row for each flow, under its client's tuple, rather than one for each page. */
+async function* flowRowsOf({ tables }: PinnedDatapath): AsyncGenerator<DumpRow> {
+  const names = new Names(tables);
+  for await (const batch of storedFlows(tables.flows.map)) {
+    for (const record of batch) {
+      const flow = flowCodec.read(record, 0);
+      yield {
+        key: tupleCodec.describe(clientTupleOf(record)),
+        value: flowCodec.describe({ ...flow, ...unusedIn(flow) } as Flow),
+        ...names.of(flow.id),
+      };
+    }
+  }
+}
+
+/** The fields that the key shows, and the members of unions that this flow does not use. */
+function unusedIn({ flags, protocol }: Flow): Record<string, undefined> {
+  const names: (keyof Flow)[] = [
+    ...(['client', 'clientPort', 'destination', 'destinationPort', 'protocol', 'side'] as const),
+    'nextFree',
+    'synMicroseconds',
+    flags & FlowFlags.NETFILTER ? 'wireSource' : 'frontend',
+    protocol === Protocol.UDP ? 'peers' : 'udp',
+  ];
+  return Object.fromEntries(names.map((name) => [name, undefined]));
 }
 
 async function* rowsOf(pinned: PinnedDatapath, name: string): AsyncGenerator<DumpRow> {
@@ -59,16 +95,12 @@ async function* rowsOf(pinned: PinnedDatapath, name: string): AsyncGenerator<Dum
 
 function layoutOf(pinned: PinnedDatapath, name: string): MapLayout<unknown, unknown> {
   if (name === 'counters') return { ...MAPS.counters, key: oneOf(u32, Outcome) };
-  if (name === 'flows') return { ...MAPS.flows, value: { ...flowCodec, read: readFlow } };
   const { keySize, valueStride } = pinned.map(name).info;
   const known: Partial<Record<string, MapLayout<unknown, unknown>>> = MAPS;
-  return known[name] ?? { key: hexadecimal(keySize), value: hexadecimal(valueStride) };
-}
-
-/** Keeps the member of the union that the role selects. */
-function readFlow(bytes: Buffer, offset: number): Partial<Flow> {
-  const { connection, owner, ...common } = flowCodec.read(bytes, offset);
-  return common.role === Role.OWNER ? { ...common, connection } : { ...common, owner };
+  const layout = known[name];
+  // A map of an earlier layout may have another shape.
+  if (layout && layout.key.size === keySize && layout.value.size <= valueStride) return layout;
+  return { key: hexadecimal(keySize), value: hexadecimal(valueStride) };
 }
 
 function hexadecimal(size: number): Codec<string> {
@@ -81,6 +113,5 @@ function hexadecimal(size: number): Codec<string> {
 }
 
 function idIn(part: unknown): bigint | undefined {
-  const { id, connection } = part as { id?: bigint; connection?: { id: bigint } };
-  return id ?? connection?.id;
+  return (part as { id?: bigint }).id;
 }

@@ -1,7 +1,7 @@
 import { isProbe } from '../../model/probe-ports.ts';
 import { encode, nameOf, namesOf, u32 } from '../maps/codec.ts';
-import { flowCodec, FlowFlags, FlowState, Protocol, Side, tupleCodec } from '../maps/layout.gen.ts';
-import { storedFlows } from '../maps/stored-flows.ts';
+import { flowCodec, FlowFlags, FlowState, Protocol, Side } from '../maps/layout.gen.ts';
+import { clientTupleOf, fieldOf, storedFlows } from '../maps/stored-flows.ts';
 import type { Tables } from '../maps/table.ts';
 import {
   type Conversation,
@@ -11,6 +11,7 @@ import {
   type TrafficFilter,
 } from './conversation.ts';
 import { Names } from './names.ts';
+import { netfilterSourceOf } from './netfilter-source.ts';
 
 export interface FlowRow extends Conversation {
   /** The source that the backend sees, if that is not the client's own address and port. */
@@ -29,71 +30,72 @@ export interface FlowDetails {
   readonly expected: { readonly client: number; readonly backend: number };
 }
 
-const { state, flags, seen, innerPort, wirePort, connection } = flowCodec.fields;
-
-export function fieldOf<T>(
-  bytes: Buffer,
-  [offset, codec]: readonly [number, { read(bytes: Buffer, offset: number): T }],
-): T {
-  return codec.read(bytes, offset);
-}
+const { fields } = flowCodec;
+/** The flags from FLOW_COUNTED on are the datapath's bookkeeping. */
+const LISTED_FLAGS = FlowFlags.COUNTED - 1;
 
 /** Takes constant memory. The readiness probe's flows are left out. */
 export function readFlows(tables: Tables, filter: TrafficFilter): AsyncGenerator<FlowRow> {
-  return readRows(tables, filter, (row) => row);
+  return readRows(tables, filter, async (row) =>
+    row.flags.includes('netfilter') && row.flags.includes('masquerade')
+      ? Object.assign(row, { seenAs: await netfilterSourceOf(row) })
+      : row,
+  );
 }
 
 export function readFlowDetails(tables: Tables): AsyncGenerator<FlowRow & FlowDetails> {
-  return readRows(tables, {}, (row, key, value) => Object.assign(row, detailsOf(key, value)));
+  return readRows(tables, {}, (row, record) => Object.assign(row, detailsOf(record, row)));
 }
 
 async function* readRows<T>(
   tables: Tables,
   filter: TrafficFilter,
-  finish: (row: FlowRow, key: Buffer, value: Buffer) => T,
+  finish: (row: FlowRow, record: Buffer) => T | Promise<T>,
 ): AsyncGenerator<T> {
   const names = new Names(tables);
   for await (const batch of storedFlows(tables.flows.map)) {
-    const now = process.hrtime.bigint();
-    for (const { key, value } of batch) {
-      const { id, backend, wireSource } = fieldOf(value, connection);
-      const isObserved = (fieldOf(value, flags) & FlowFlags.NETFILTER) !== 0;
+    const now = Number(process.hrtime.bigint() / 1_000_000n);
+    for (const record of batch) {
+      const [id, flags] = [fieldOf(record, fields.id), fieldOf(record, fields.flags)];
+      const isObserved = (flags & FlowFlags.NETFILTER) !== 0;
       const asked = isObserved && {
-        destination: wireSource,
-        destinationPort: fieldOf(value, innerPort),
+        destination: fieldOf(record, fields.frontend),
+        destinationPort: fieldOf(record, fields.innerPort),
       };
       const conversation = conversationOf(
-        { ...tupleCodec.read(key, 0), ...asked },
-        backend,
+        { ...clientTupleOf(record), ...asked },
+        fieldOf(record, fields.backend),
         names.of(id),
       );
       if (isProbe(id) || !matches(filter, conversation)) continue;
 
-      const { client } = conversation;
-      const source = fieldOf(value, wirePort)
-        ? { address: wireSource, port: fieldOf(value, wirePort) }
-        : {
-            address: client.address,
-            port: (!isObserved && fieldOf(value, innerPort)) || client.port,
-          };
+      // The datapath's clock is 32 bits of milliseconds.
+      const idleMs = (now - fieldOf(record, fields.seen)) | 0;
       const row = Object.assign(conversation, {
-        seenAs:
-          source.address === client.address && source.port === client.port ? undefined : source,
-        state: nameOf(FlowState, fieldOf(value, state)),
-        flags: namesOf(FlowFlags, fieldOf(value, flags)),
-        idleSeconds: Math.max(0, Math.floor(Number(now - fieldOf(value, seen)) / 1e9)),
+        seenAs: isObserved ? undefined : changedSourceOf(record, conversation.client),
+        state: nameOf(FlowState, fieldOf(record, fields.state)),
+        flags: namesOf(FlowFlags, flags & LISTED_FLAGS),
+        idleSeconds: Math.max(0, Math.floor(idleMs / 1000)),
       });
-      yield finish(row, key, value);
+      yield finish(row, record);
     }
   }
 }
 
-function detailsOf(key: Buffer, value: Buffer): FlowDetails {
-  const { source, side, protocol } = tupleCodec.read(key, 0);
-  const [client, backend] = fieldOf(value, connection).progress;
+function changedSourceOf(record: Buffer, client: Endpoint): Endpoint | undefined {
+  const wirePort = fieldOf(record, fields.wirePort);
+  const source = wirePort
+    ? { address: fieldOf(record, fields.wireSource), port: wirePort }
+    : { address: client.address, port: fieldOf(record, fields.innerPort) };
+  return source.address === client.address && source.port === client.port ? undefined : source;
+}
+
+function detailsOf(record: Buffer, { client: { address } }: FlowRow): FlowDetails {
+  const [side, protocol] = [fieldOf(record, fields.side), fieldOf(record, fields.protocol)];
+  const [client, backend] = fieldOf(record, fields.peers);
   return {
     innerSource:
-      side === Side.INGRESS ? { address: source, port: fieldOf(value, innerPort) } : undefined,
+      side === Side.INGRESS ? { address, port: fieldOf(record, fields.innerPort) } : undefined,
     expected:
       protocol === Protocol.SCTP
         ? { client: tagOf(backend?.next), backend: tagOf(client?.next) }

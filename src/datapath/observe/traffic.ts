@@ -1,9 +1,8 @@
 import { isProbe } from '../../model/probe-ports.ts';
 import { joinHostPort } from '../../net/address.ts';
-import { connectionCodec, flowCodec, FlowState, type MemberKey } from '../maps/layout.gen.ts';
-import { storedFlows } from '../maps/stored-flows.ts';
+import { flowCodec, FlowFlags, FlowState, type MemberKey } from '../maps/layout.gen.ts';
+import { fieldOf, storedFlows } from '../maps/stored-flows.ts';
 import type { Tables } from '../maps/table.ts';
-import { fieldOf } from './flows.ts';
 
 /** How `uncounted` is split: see bpf/layout.h. */
 const BYTE_COUNT_BITS = 38n;
@@ -43,16 +42,15 @@ export async function readTotals({ traffic }: Tables): Promise<Usages> {
 export async function readLiveUsage(tables: Tables): Promise<Usages> {
   // In this order, what is handed in meanwhile is missed for one reading and never counted twice.
   const usages = await readTotals(tables);
-  const { id, backend, uncounted, counted } = connectionCodec.fields;
+  const { id, backend, uncounted, flags, state } = flowCodec.fields;
   for await (const batch of storedFlows(tables.flows.map)) {
-    for (const { value } of batch) {
-      const connection = value.subarray(flowCodec.fields.connection[0]);
-      const port = fieldOf(connection, id);
+    for (const record of batch) {
+      const port = fieldOf(record, id);
       if (port === 0n || isProbe(port)) continue;
-      const usage = usageOf(usages, { id: port, ...fieldOf(connection, backend) });
-      const carried = fieldOf(connection, uncounted);
-      if (fieldOf(value, flowCodec.fields.state) !== FlowState.CLOSED) usage.open++;
-      if (!fieldOf(connection, counted)) usage.connections++;
+      const usage = usageOf(usages, { id: port, ...fieldOf(record, backend) });
+      const carried = fieldOf(record, uncounted);
+      if (fieldOf(record, state) !== FlowState.CLOSED) usage.open++;
+      if (!(fieldOf(record, flags) & FlowFlags.COUNTED)) usage.connections++;
       usage.packets += Number(carried >> BYTE_COUNT_BITS);
       usage.bytes += Number(BigInt.asUintN(Number(BYTE_COUNT_BITS), carried));
     }

@@ -1,23 +1,41 @@
 import { EventEmitter } from 'node:events';
+import type { NatMode } from '../../config/agent-config.ts';
+import { CACHE_SIZES, type CacheName, cachesUsedBy } from '../../datapath/loader/map-sizes.ts';
+import { ClusterIps } from '../../datapath/maps/cluster-ips.ts';
 import { packKeys, type StoredEntry, unpackEntries } from '../../datapath/maps/entries.ts';
 import type { TableOf, Tables } from '../../datapath/maps/table.ts';
+import { log } from '../../log.ts';
 import { CODECS, type EntryCodec, type WholeValue } from '../plan/codec.ts';
-import { type Counts, type Entry, noEntries, type Table, TABLES } from '../plan/entries.ts';
+import {
+  type Counts,
+  type Entry,
+  type FrontendEntry,
+  isWhole,
+  noEntries,
+  type Table,
+  TABLES,
+} from '../plan/entries.ts';
 import type { Batch } from '../plan/plan.ts';
 import type { Page, ServiceTables, Stray } from './tables.ts';
 
 interface Maps {
   readonly tables: Tables;
+  readonly natMode?: NatMode;
   reserve(need: Counts): Promise<void>;
+  enlarge?(caches: readonly CacheName[]): Promise<void>;
 }
 
 /** Emits `writing` before each batch, while the cache still holds what the batch replaces. */
 export class BpfMaps extends EventEmitter<{ writing: [batch: Batch] }> implements ServiceTables {
+  readonly clusterIps: ClusterIps;
   readonly #maps: Maps;
+  /** A map that could not be enlarged still works, so it is not tried again. */
+  readonly #prepared = new Set<CacheName>();
 
   constructor(maps: Maps) {
     super();
     this.#maps = maps;
+    this.clusterIps = new ClusterIps(maps.tables);
     // The last agent may have been killed between removing a member and saying so.
     this.#announceRemovedMembers();
   }
@@ -32,8 +50,37 @@ export class BpfMaps extends EventEmitter<{ writing: [batch: Batch] }> implement
     return this.#maps.reserve(need);
   }
 
+  prepare(plan: readonly Batch[]): Promise<void> | undefined {
+    const { tables, natMode } = this.#maps;
+    const used = plan
+      .filter(({ table }) => table === 'ports')
+      .flatMap(({ entries }) => entries)
+      .flatMap((entry) =>
+        entry.table === 'ports' && isWhole(entry.value) ? cachesUsedBy(entry.value, natMode) : [],
+      );
+    const small = [...new Set(used)].filter(
+      (name) => !this.#prepared.has(name) && tables[name].capacity < CACHE_SIZES[name],
+    );
+    if (small.length === 0) return undefined;
+    for (const name of small) this.#prepared.add(name);
+    return this.#maps.enlarge?.(small).catch((err: unknown) => {
+      log.warn({ err, maps: small }, 'Could not enlarge maps, which will forget entries early');
+    });
+  }
+
   write(batch: Batch): void {
     this.emit('writing', batch);
+    this.#write(batch);
+    if (batch.table !== 'services') return;
+    this.clusterIps.update(
+      (batch.entries as readonly FrontendEntry[]).map((entry) => [
+        CODECS.services.encodeKey(entry),
+        !batch.deletes && isWhole(entry.value) && entry.value.kind === 'ClusterIP',
+      ]),
+    );
+  }
+
+  #write(batch: Batch): void {
     const { table, deletes, entries } = batch;
     const { map, codec } = this.#open(table);
     if (deletes) {

@@ -16,6 +16,8 @@ export interface ServiceTables {
   capacity(): Counts;
   /** Replaces the tables that are too small for `need`. Those may not be written meanwhile. */
   grow(need: Counts): Promise<void>;
+  /** Enlarges other maps that the plan's Services will use. Undefined if there is nothing to do. */
+  prepare?(plan: readonly Batch[]): Promise<void> | undefined;
   /** If this throws, some of the batch may have been written. */
   write(batch: Batch): void;
   /** What stands under the key of `entry`. */

@@ -63,7 +63,8 @@ const flagged = (view, flag) =>
   Object.entries(entriesOf(view)).flatMap(([name, { flags }]) =>
     flags.includes(flag) ? name : [],
   );
-const settings = (view) => settingsCodec.describe(settingsOf(view, { netns: 1n, standIns: {} }));
+const settings = (view) =>
+  settingsCodec.describe(settingsOf(view, { netns: 1n, standIns: {}, timeouts: {} }));
 
 const NODE = {
   lo: { framing: 'loopback', addresses: ['127.0.0.1/8', '::1/128'] },

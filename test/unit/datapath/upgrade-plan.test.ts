@@ -3,7 +3,7 @@ import { test } from 'node:test';
 import { builtFile } from '../../../src/datapath/bpf/addon.ts';
 import { BpfObject } from '../../../src/datapath/bpf/object.ts';
 import { flowBoundsOf } from '../../../src/datapath/loader/flow-growth.ts';
-import { planUpgrade } from '../../../src/datapath/loader/upgrade-plan.ts';
+import { HANDOVER_MAPS, planUpgrade } from '../../../src/datapath/loader/upgrade-plan.ts';
 
 const declared = new BpfObject(builtFile('holdfast.bpf.o')).description.maps;
 const first = planUpgrade(declared, {}, 1000, {});
@@ -13,17 +13,19 @@ const pinned = Object.fromEntries(
     { ...declared[name], maxEntries },
   ]),
 );
-const FLOW_MAPS = ['flow_census', 'flow_pairs', 'flow_queue', 'flows'];
+const FLOW_MAPS = ['flow_census', 'flow_handover', 'flow_index', 'flow_pairs', 'flows'];
 
 const changed = (maps, name, change) => ({ ...maps, [name]: { ...maps[name], ...change } });
 const outline = ({ sizes, copied, movesFlows }) => [Object.keys(sizes).sort(), copied, movesFlows];
 
-test('a first load creates every map but the stand-by for old flows', () => {
+test('a first load creates every map but those of a handover', () => {
   assert.deepEqual(
-    Object.keys(declared).filter((name) => !(name in first.sizes)),
-    ['previous_flows'],
+    Object.keys(declared)
+      .filter((name) => !(name in first.sizes))
+      .sort(),
+    HANDOVER_MAPS.toSorted(),
   );
-  assert.deepEqual([first.sizes.flows, first.kept, first.movesFlows], [4000, [], false]);
+  assert.deepEqual([first.sizes.flow_index, first.kept, first.movesFlows], [500, [], false]);
 });
 
 test('a Service table is copied when it grows, and never shrinks', () => {
@@ -36,16 +38,22 @@ test('a Service table is copied when it grows, and never shrinks', () => {
 test('the flow maps are replaced together', () => {
   const longer = changed(declared, 'flows', { valueSize: declared.flows.valueSize + 8 });
   assert.deepEqual(outline(planUpgrade(longer, pinned, 1000, {})), [FLOW_MAPS, [], true]);
-  assert.deepEqual(outline(planUpgrade(declared, pinned, 999, {})), [FLOW_MAPS, [], true]);
+  assert.deepEqual(outline(planUpgrade(declared, pinned, 990, {})), [FLOW_MAPS, [], true]);
 });
 
-test('any other map that has changed starts empty', () => {
+test('any other map is copied if it grows, and starts empty if its entries have changed', () => {
   const more = changed(declared, 'counters', { maxEntries: 99 });
-  assert.deepEqual(outline(planUpgrade(more, pinned, 1000, {})), [['counters'], [], false]);
+  assert.deepEqual(outline(planUpgrade(more, pinned, 1000, {})), [
+    ['counters'],
+    ['counters'],
+    false,
+  ]);
+  const wider = changed(declared, 'datagrams', { valueSize: 999 });
+  assert.deepEqual(outline(planUpgrade(wider, pinned, 1000, {})), [['datagrams'], [], false]);
 });
 
 test('what cannot be carried over is refused, and never emptied', () => {
-  for (const name of ['services', 'flows']) {
+  for (const name of ['services', 'ports']) {
     const plan = () => planUpgrade(changed(declared, name, { keySize: 64 }), pinned, 1000, {});
     assert.throws(plan, { code: 'conflict', message: new RegExp(`map ${name} .* cannot convert`) });
   }
@@ -54,8 +62,17 @@ test('what cannot be carried over is refused, and never emptied', () => {
 test('the flow table may grow to a sixteenth of the memory, unless it is given a bound', () => {
   const bounds = (maxFlows, gibibytes) =>
     Object.values(flowBoundsOf({ minFlows: 2 ** 17, maxFlows }, gibibytes * 2 ** 30));
-  assert.deepEqual(bounds(undefined, 32), [2 ** 17, 2 ** 21]);
-  assert.deepEqual(bounds(undefined, 1), [2 ** 17, 2 ** 17]);
+  assert.deepEqual(bounds(undefined, 32), [2 ** 17, 11_930_464]);
+  assert.deepEqual(bounds(undefined, 0.25), [2 ** 17, 2 ** 17]);
   assert.deepEqual(bounds(undefined, 4096), [2 ** 17, 2 ** 25]);
   assert.deepEqual(bounds(1000, 32), [1000, 1000]);
+});
+
+test('a memory limit bounds the flow table, and its first size', () => {
+  const bounds = (mebibytes, maxFlows?) =>
+    Object.values(flowBoundsOf({ minFlows: 2 ** 17, maxFlows }, 2 ** 36, mebibytes * 2 ** 20));
+  assert.deepEqual(bounds(100), [72_817, 72_817]);
+  assert.deepEqual(bounds(200), [2 ** 17, 145_635]);
+  assert.deepEqual(bounds(1024), [2 ** 17, 2_236_962]);
+  assert.deepEqual(bounds(200, 10 ** 6), [2 ** 17, 10 ** 6]);
 });

@@ -17,7 +17,12 @@ INLINE struct counter *counter_of_pair(const struct address *source,
   return array_element(&flow_pairs, hash >> (64 - FLOW_PAIR_BITS));
 }
 
-// Call it before the key goes into the table, so that the counter is never too low.
+INLINE bool has_keys_between(const struct address *source, const struct address *destination,
+                             enum side side) {
+  const volatile struct counter *keys = counter_of_pair(source, destination, side);
+  return !keys || keys->count;
+}
+
 INLINE void count_key(const struct tuple *key) {
   struct counter *keys = counter_of_pair(&key->source, &key->destination, key->side);
   if (keys)

@@ -28,9 +28,16 @@ struct nf_conntrack_tuple {
 struct nf_conntrack_tuple_hash {
   struct nf_conntrack_tuple tuple;
 };
+struct ip_ct_tcp {
+  __u8 state;
+};
+union nf_conntrack_proto {
+  struct ip_ct_tcp tcp;
+};
 struct nf_conn {
   struct nf_conntrack_tuple_hash tuplehash[2];
   unsigned long status;
+  union nf_conntrack_proto proto;
 };
 #pragma clang attribute pop
 
@@ -105,7 +112,25 @@ SUBPROGRAM int conntrack_use(struct __sk_buff *skb, const struct tuple *tuple,
   return use;
 }
 
-enum socket_use { SOCKET_NONE, SOCKET_WILDCARD, SOCKET_BOUND, SOCKET_CONNECTED };
+// Whether conntrack has an entry with this tuple that a new connection could not take over.
+SUBPROGRAM int conntrack_holds(struct __sk_buff *skb, const struct tuple *tuple) {
+  enum { TCP_CONNTRACK_TIME_WAIT = 7, TCP_CONNTRACK_CLOSE = 8 };
+  if (!tuple || !options.has_conntrack)
+    return false;
+  struct bpf_sock_tuple wanted = {};
+  __u32 size = to_sock_tuple(&wanted, tuple);
+  struct bpf_ct_opts query = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = tuple->protocol};
+  struct nf_conn *entry = bpf_skb_ct_lookup(skb, &wanted, size, &query, sizeof(query));
+  if (!entry)
+    return false;
+  __u8 state = entry->proto.tcp.state;
+  bpf_ct_release(entry);
+  return tuple->protocol != PROTOCOL_TCP ||
+         (state != TCP_CONNTRACK_TIME_WAIT && state != TCP_CONNTRACK_CLOSE);
+}
+
+// SOCKET_CLOSED is a TCP connection in TIME_WAIT.
+enum socket_use { SOCKET_NONE, SOCKET_WILDCARD, SOCKET_BOUND, SOCKET_CLOSED, SOCKET_CONNECTED };
 
 // What kind of socket would receive a packet with this tuple, in a namespace given by its id.
 SUBPROGRAM int socket_use(struct __sk_buff *skb, const struct tuple *tuple, __s32 netns) {
@@ -118,7 +143,7 @@ SUBPROGRAM int socket_use(struct __sk_buff *skb, const struct tuple *tuple, __s3
                                 : bpf_sk_lookup_udp(skb, &wanted, size, netns, 0);
   if (!socket)
     return SOCKET_NONE;
-  enum socket_use use = SOCKET_CONNECTED;
+  enum socket_use use = socket->state == BPF_TCP_TIME_WAIT ? SOCKET_CLOSED : SOCKET_CONNECTED;
   // An IPv6 socket that is bound to an address has a placeholder in `src_ip4`.
   if (socket->state == BPF_TCP_LISTEN || socket->state == BPF_TCP_CLOSE)
     use = socket->src_ip4 ? SOCKET_BOUND : SOCKET_WILDCARD;

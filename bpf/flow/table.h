@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// The flow table's records: where they are, how they are locked, and which are free.
+//
+// Packets read and track a flow without a lock. Only the holder of its lock may change its keys or
+// free it, which is why no key can outlive its flow.
+#pragma once
+
+#include "../clock.h"
+
+enum { LOCK_ATTEMPTS = 256, FREE_LIST_ATTEMPTS = 64 };
+
+// Not a record's number.
+enum { NO_RECORD = -1, NO_MEMORY = -2 };
+
+INLINE flow_time flow_now(void) { return now_cheaply() / MILLISECOND; }
+
+// Another CPU's clock reading may be ahead of ours, so the difference is signed.
+INLINE __s32 milliseconds_since(flow_time then) { return (__s32)(flow_now() - then); }
+
+INLINE struct flow_census *get_census(void) { return array_element(&flow_census, 0); }
+
+INLINE struct flow *record_in(void *pages, __u32 number) {
+  __u32 page_number = number / FLOWS_PER_PAGE;
+  struct flow_page *page = bpf_map_lookup_elem(pages, &page_number);
+  if (!page)
+    return NULL;
+  __u64 place = number % FLOWS_PER_PAGE;
+  barrier_var(place);
+  return place < FLOWS_PER_PAGE ? &page->flows[place] : NULL;
+}
+
+INLINE struct flow *record_at(__u32 number) { return record_in(&flows, number); }
+
+// Changes when the record is freed, so a reader can tell that it has read one flow throughout.
+INLINE __u32 life_of(const struct flow *flow) {
+  barrier();
+  __u32 life = *(const volatile __u32 *)&flow->life;
+  barrier();
+  return life & ~LIFE_LOCKED;
+}
+
+// Fails if the flow has been freed since `life` was read. A holder runs for a microsecond or two,
+// with softirqs off.
+SUBPROGRAM int lock_flow(struct flow *flow, __u32 life) {
+  if (!flow || !(life & LIFE_USED))
+    return false;
+  for (int attempt = 0; attempt < LOCK_ATTEMPTS; attempt++) {
+    __u32 found = __sync_val_compare_and_swap(&flow->life, life, life | LIFE_LOCKED);
+    if (found != (life | LIFE_LOCKED))
+      return found == life;
+  }
+  return false;
+}
+
+INLINE void unlock_flow(struct flow *flow) { __sync_fetch_and_and(&flow->life, ~LIFE_LOCKED); }
+
+INLINE void set_flag(struct flow *flow, enum flow_flags flag) {
+  if (!(flow->flags & flag))
+    __sync_fetch_and_or((word32 *)&flow->flags, flag);
+}
+
+// Each change is counted, so that a list that has come back to the same record is not mistaken.
+INLINE bool replace_free_list(struct flow_census *census, __u64 before, __u32 first) {
+  __u64 after = ((before >> 32) + 1) << 32 | first;
+  return __sync_bool_compare_and_swap(&census->free_list, before, after);
+}
+
+static const struct flow_page blank_page;
+
+INLINE int take_unused_record(struct flow_census *census) {
+  __u32 number = *(volatile __u32 *)&census->allocated;
+  __u32 page = number / FLOWS_PER_PAGE;
+  if (!bpf_map_lookup_elem(&flows, &page)) {
+    bpf_map_update_elem(&flows, &page, &blank_page, BPF_NOEXIST);
+    if (!bpf_map_lookup_elem(&flows, &page))
+      return NO_MEMORY;
+  }
+  return __sync_bool_compare_and_swap(&census->allocated, number, number + 1) ? (int)number
+                                                                              : NO_RECORD;
+}
+
+// Returns the number of a record that is now the caller's, for `begin_flow`.
+SUBPROGRAM int take_free_record(void) {
+  struct flow_census *census = get_census();
+  for (int attempt = 0; census && attempt < FREE_LIST_ATTEMPTS; attempt++) {
+    __u64 list = *(volatile __u64 *)&census->free_list;
+    __u32 number = (__u32)list - 1;
+    const struct flow *first = (__u32)list ? record_at(number) : NULL;
+    if (first) {
+      if (replace_free_list(census, list, first->next_free))
+        return (int)number;
+      continue;
+    }
+    if (census->allocated >= options.flows.max_flows)
+      break;
+    int unused = take_unused_record(census);
+    if (unused != NO_RECORD)
+      return unused;
+  }
+  return NO_RECORD;
+}
+
+// Returns the record blank and locked.
+INLINE struct flow *begin_flow(__u32 number) {
+  struct flow_census *census = get_census();
+  struct flow *flow = record_at(number);
+  if (!census || !flow)
+    return NULL;
+  flow->life |= LIFE_USED | LIFE_LOCKED;
+  barrier();
+  __builtin_memset(&flow->id, 0, sizeof(*flow) - __builtin_offsetof(struct flow, id));
+  flow->seen = flow->opened = flow_now();
+  __sync_fetch_and_add(&census->count, 1);
+  return flow;
+}
+
+struct freed_record {
+  struct flow_census *census;
+  struct flow *flow;
+  __u32 number;
+};
+
+static long push_free_record(__u32 attempt __attribute__((unused)), struct freed_record *freed) {
+  __u64 list = *(volatile __u64 *)&freed->census->free_list;
+  freed->flow->next_free = list;
+  return replace_free_list(freed->census, list, freed->number + 1);
+}
+
+// The caller holds the lock, and has removed the keys.
+SUBPROGRAM int free_record(struct flow *flow, __u32 number) {
+  // Giving up would lose the record, and each failure means that another CPU has succeeded.
+  enum { UNTIL_IT_SUCCEEDS = 1 << 20 };
+  struct freed_record freed = {get_census(), flow, number};
+  if (!flow || !freed.census)
+    return 0;
+  __sync_lock_test_and_set(&flow->life, (flow->life & -LIFE_STEP) + LIFE_STEP);
+  __sync_fetch_and_sub(&freed.census->count, 1);
+  bpf_loop(UNTIL_IT_SUCCEEDS, push_free_record, &freed, 0);
+  return 0;
+}

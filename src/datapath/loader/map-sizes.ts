@@ -1,0 +1,57 @@
+// How large each map should be. Nothing here has effects.
+import type { NatMode } from '../../config/agent-config.ts';
+import {
+  FALLBACK_BACKENDS,
+  FLOWS_PER_BUCKET,
+  FLOWS_PER_PAGE,
+  type FlowTable,
+} from '../maps/layout.gen.ts';
+
+/** So that a key's buckets are all different, even in the smallest table. */
+const FEWEST_BUCKETS = 8;
+
+/** The maps that the datapath fills by itself. Each starts small, and has this size when in use. */
+export const CACHE_SIZES = {
+  affinity: 2 ** 16,
+  backend_health: 2 ** 14,
+  backend_states: 2 ** 14,
+  socket_peers: 2 ** 15,
+  traffic: 2 ** 14,
+  turns: 2 ** 13,
+  witnesses: 2 ** 13,
+} as const;
+export type CacheName = keyof typeof CACHE_SIZES;
+
+interface PortFeatures {
+  readonly clusterCount: number;
+  readonly affinitySeconds: number;
+  readonly balancing?: { readonly algorithm: string; readonly skipDeadBackends: boolean };
+}
+
+export function cachesUsedBy(
+  { clusterCount, affinitySeconds, balancing }: PortFeatures,
+  nat: NatMode | undefined,
+): CacheName[] {
+  const caches: CacheName[] = [];
+  if (affinitySeconds > 0) caches.push('affinity');
+  if (balancing?.algorithm === 'round-robin') caches.push('turns');
+  if (balancing?.algorithm === 'least-connection') caches.push('backend_states');
+  if (balancing?.skipDeadBackends) caches.push('backend_states', 'witnesses');
+  // What the nftables fallback cannot choose for is translated in sendmsg().
+  const isPlain = affinitySeconds === 0 && !balancing && clusterCount <= FALLBACK_BACKENDS;
+  if (nat === 'netfilter' && !isPlain) caches.push('socket_peers');
+  return caches;
+}
+
+export function flowMapSizes(maxFlows: number): { flows: number; flow_index: number } {
+  return {
+    flows: Math.ceil(maxFlows / FLOWS_PER_PAGE),
+    flow_index: Math.max(FEWEST_BUCKETS, Math.ceil(maxFlows / FLOWS_PER_BUCKET)),
+  };
+}
+
+/** Tables whose maps have the same sizes differ only in `maxFlows`, so one can become the other. */
+export function flowTableOf(maxFlows: number, seed: number): FlowTable {
+  const { flows: pages, flow_index: buckets } = flowMapSizes(maxFlows);
+  return { maxFlows, buckets, numberBits: Math.ceil(Math.log2(pages * FLOWS_PER_PAGE)), seed };
+}
