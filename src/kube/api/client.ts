@@ -1,4 +1,5 @@
 import { pipeline, type Readable } from 'node:stream';
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { createGunzip } from 'node:zlib';
 import { hasErrno, messageOf } from '../../errors.ts';
 import type { Clock } from '../clock.ts';
@@ -35,6 +36,7 @@ interface ClientParts {
 }
 
 const GUNZIP_CHUNK_BYTES = 128 * 1024;
+const WATCH_BYTES_PER_TURN = 16 * 1024;
 const MAX_STATUS_BYTES = 16 * 1024;
 /** A balancer may pick a better server for a new connection, but handshakes are not free. */
 const KEEP_FAILING_SERVER_MS = 10_000;
@@ -121,7 +123,8 @@ export class ApiClient {
 
       quietFrom = clock.now() + watchMs;
       request.onOpen?.(connection);
-      for await (const chunk of bodyOf(response)) {
+      const body = bodyOf(response);
+      for await (const chunk of request.watchMs === undefined ? body : inSmallPieces(body)) {
         attempt.signal.throwIfAborted();
         request.onData?.(chunk as Buffer);
         quietFrom = Math.max(quietFrom, clock.now());
@@ -156,6 +159,22 @@ function bodyOf({ headers, body }: HttpResponse): Readable {
   if (headers['content-encoding'] !== 'gzip') return body;
   // An error in either stream reaches whoever reads the last one.
   return pipeline(body, createGunzip({ chunkSize: GUNZIP_CHUNK_BYTES }), () => undefined);
+}
+
+/** A backlog arrives by the megabyte. Parsed in one turn, it would hold up new pods' devices. */
+async function* inSmallPieces(body: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
+  let sinceYield = 0;
+  for await (const chunk of body) {
+    for (let start = 0; start < chunk.length; start += WATCH_BYTES_PER_TURN) {
+      if (sinceYield >= WATCH_BYTES_PER_TURN) {
+        await nextTurn();
+        sinceYield = 0;
+      }
+      const piece = chunk.subarray(start, start + WATCH_BYTES_PER_TURN);
+      sinceYield += piece.length;
+      yield piece;
+    }
+  }
 }
 
 async function statusErrorOf(response: HttpResponse): Promise<StatusError> {
