@@ -18,13 +18,17 @@ const LAYERS = {
   nat: ['net', 'config', 'kube', 'model', 'datapath', 'migrate'],
   api: [
     ...['net', 'config', 'kube/objects.ts', 'kube/source.ts', 'model', 'datapath'],
-    ...['sync/view.ts', 'nat/chooser.ts'],
+    ...['sync/view.ts', 'nat/chooser.ts', 'rollout/rollout.ts', 'rollout/shadow/shadow.ts'],
   ],
   doctor: [
     ...['net', 'config', 'kube', 'model', 'datapath', 'migrate', 'nat'],
     ...['api/client.ts', 'api/gen'],
   ],
-  agent: ['net', 'config', 'kube', 'model', 'datapath', 'sync', 'health', 'migrate', 'nat', 'api'],
+  rollout: ['net', 'config', 'kube', 'model', 'datapath', 'sync', 'migrate', 'doctor/examine.ts'],
+  agent: [
+    ...['net', 'config', 'kube', 'model', 'datapath', 'sync', 'health'],
+    ...['migrate', 'nat', 'api', 'rollout'],
+  ],
 };
 
 function layerRule([folder, allowed]) {

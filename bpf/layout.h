@@ -316,6 +316,26 @@ struct tcp_timeouts {
   __u32 close;
 };
 
+// A TCP listener in the node's network namespace.
+struct listener {
+  struct address address;
+  __be16 port;
+  // The agent held this port when it last wrote.
+  __u16 is_agents;
+};
+
+// See failover.h.
+struct failover {
+  // When the agent last knew the Service tables to be up to date; zero if it never has.
+  instant up_to_date_at;
+  // It exists for exactly as long as the agent's process.
+  struct listener agent;
+  // Where kube-proxy may listen: by default, and under the agent's own configuration.
+  struct listener healthz[2];
+  struct listener metrics[2];
+  __u32 pad;
+};
+
 struct moment {
   instant at;
 };

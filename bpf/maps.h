@@ -50,6 +50,7 @@ MAP(subnets, LPM_TRIE, struct subnet_key, struct subnet, 1 << 16, BPF_F_NO_PREAL
 MAP(macs, HASH, struct mac_key, struct present, 1 << 10, BPF_F_NO_PREALLOC);
 MAP(tcp_timeouts, ARRAY, __u32, struct tcp_timeouts, 1, 0);
 MAP(settings, ARRAY, __u32, struct settings, 1, 0);
+MAP(failover, ARRAY, __u32, struct failover, 1, 0);
 MAP(heartbeat, ARRAY, __u32, struct moment, 1, 0);
 
 // The flow table. These five are only ever replaced together, and the loader sizes the first two.

@@ -2,6 +2,7 @@
 // Makes a flow for a packet that has none: to a Service's backend, or to step around a port clash.
 #pragma once
 
+#include "../failover.h"
 #include "../packet/ownership.h"
 #include "../socket/steering.h"
 #include "claim.h"
@@ -61,8 +62,7 @@ SUBPROGRAM int find_service(struct __sk_buff *skb, const struct packet *packet, 
   enum reading found = find_frontend(&request->tuple, request->origin, &request->frontend);
   if (found == READ_ABSENT || stands_in)
     return found;
-  if (is_enabled(SETTINGS_DRAINING) ||
-      !(ingress ? is_for_this_node(skb) : is_from_this_node(skb, packet)) ||
+  if (is_draining() || !(ingress ? is_for_this_node(skb) : is_from_this_node(skb, packet)) ||
       (!replacing && belongs_to_kernel(skb)))
     return READ_ABSENT;
   return found;
@@ -88,8 +88,7 @@ INLINE bool may_be_exported(struct __sk_buff *skb, struct flow_scratch *scratch)
     return false;
   set_reply(&scratch->key, &scratch->client, SIDE_INGRESS);
   struct backend target = {};
-  return is_enabled(SETTINGS_DRAINING) ||
-         conntrack_use(skb, &scratch->key, &target) == CONNTRACK_TRANSLATED;
+  return is_draining() || conntrack_use(skb, &scratch->key, &target) == CONNTRACK_TRANSLATED;
 }
 
 // Decides where the packet goes, as `request.backend`. Returns EXIT_ONWARD if it needs a flow.

@@ -3,6 +3,7 @@
 // leave their sender hanging, and earn it an ICMP redirect away from this node.
 #pragma once
 
+#include "../failover.h"
 #include "../flow/draft.h"
 #include "../packet/ownership.h"
 
@@ -51,7 +52,7 @@ SUBPROGRAM int judge_unknown_connection(struct __sk_buff *skb, const struct pack
   start_request(scratch, packet);
   struct request *request = &scratch->request;
   const struct tuple *tuple = &request->tuple;
-  if (!options.has_conntrack || is_enabled(SETTINGS_DRAINING | SETTINGS_NETFILTER) ||
+  if (!options.has_conntrack || is_draining() || is_enabled(SETTINGS_NETFILTER) ||
       find_frontend(tuple, ORIGIN_OUTSIDE, &request->frontend) != READ_WHOLE) {
     note_plain_destination(tuple);
     return EXIT_UNTOUCHED;
@@ -82,8 +83,7 @@ SUBPROGRAM int is_for_unknown_port(struct __sk_buff *skb, const struct packet *p
   if (!packet || !scratch)
     return false;
   struct address address = packet->tuple.destination;
-  if (!bpf_map_lookup_elem(&cluster_ips, &address) || is_enabled(SETTINGS_DRAINING) ||
-      is_node_address(&address) ||
+  if (!bpf_map_lookup_elem(&cluster_ips, &address) || is_draining() || is_node_address(&address) ||
       find_frontend(&packet->tuple, ORIGIN_OUTSIDE, &scratch->other_frontend) != READ_ABSENT)
     return false;
   // The node's own packets have a conntrack entry by now, whoever they are for.

@@ -2,6 +2,7 @@
 // Tags the first packet of a connection that enters the node, and changes nothing else in it.
 #pragma once
 
+#include "../failover.h"
 #include "../packet/ownership.h"
 #include "observe.h"
 #include "tag.h"
@@ -45,7 +46,7 @@ SUBPROGRAM int choose_and_tag(struct __sk_buff *skb, enum reading found) {
 
 SUBPROGRAM int find_packet_frontend(const struct packet *packet) {
   struct flow_scratch *scratch = get_flow_scratch();
-  if (!packet || !scratch || is_enabled(SETTINGS_DRAINING))
+  if (!packet || !scratch || is_draining())
     return READ_ABSENT;
   struct request *request = &scratch->request;
   start_request(scratch, packet);

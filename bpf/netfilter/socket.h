@@ -3,6 +3,7 @@
 // the tag on the socket. What it cannot tag is left to the table's fallback.
 #pragma once
 
+#include "../failover.h"
 #include "../socket/eligible.h"
 #include "tag.h"
 
@@ -22,7 +23,7 @@ INLINE void untag_socket(struct bpf_sock_addr *call) {
 
 // Completes a request whose destination is set, and finds its frontend.
 SUBPROGRAM int find_node_frontend(struct bpf_sock_addr *call, struct request *request) {
-  if (!request || is_enabled(SETTINGS_DRAINING))
+  if (!request || is_draining())
     return READ_ABSENT;
   struct tuple *tuple = &request->tuple;
   const struct family_settings *family = settings_for(&tuple->destination);

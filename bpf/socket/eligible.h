@@ -2,6 +2,7 @@
 // Decides whether a socket call is ours to translate, and picks its backend.
 #pragma once
 
+#include "../failover.h"
 #include "../report.h"
 #include "../select/select.h"
 
@@ -90,7 +91,7 @@ SUBPROGRAM int find_socket_frontend(struct bpf_sock_addr *call, struct request *
   }
 
   enum reading found = find_frontend(tuple, request->origin, &request->frontend);
-  if (found == READ_ABSENT || is_enabled(SETTINGS_DRAINING) || chose_its_source(call, request))
+  if (found == READ_ABSENT || is_draining() || chose_its_source(call, request))
     return READ_ABSENT;
   // Only the packet path can see whether a node-local cache is listening there.
   if (request->frontend.kind == FRONTEND_CLUSTER_IP && is_node_address(&tuple->destination))

@@ -1,6 +1,6 @@
 import type { Registry } from 'prom-client';
 import type { ApiContext } from '../api/context.ts';
-import type { AgentConfig } from '../config/agent-config.ts';
+import type { AgentConfig, NodeMode } from '../config/agent-config.ts';
 import type { Datapath } from '../datapath/loader/datapath.ts';
 import { areUplinksHooked } from '../datapath/observe/uplinks.ts';
 import { Health } from '../health/health.ts';
@@ -8,14 +8,18 @@ import type { Source } from '../kube/source.ts';
 import type { ClusterStore } from '../kube/store.ts';
 import { log } from '../log.ts';
 import { findKubeProxy } from '../migrate/presence.ts';
+import { hasKubeProxyRules } from '../migrate/return-watch.ts';
 import type { ProxiedPort } from '../model/proxied-port.ts';
 import { NatChooser } from '../nat/chooser.ts';
+import { Rollout } from '../rollout/rollout.ts';
+import { Shadow } from '../rollout/shadow/shadow.ts';
+import { transitionsOf } from '../rollout/transitions.ts';
 import type { MapCache } from '../sync/map-cache.ts';
 import { pinnedNotes } from '../sync/pinned-notes.ts';
 import { guardSnapshot } from '../sync/snapshot-guard.ts';
 import { Sync } from '../sync/sync.ts';
+import type { BpfMaps } from '../sync/writers/bpf-maps.ts';
 import type { NetfilterNat } from '../sync/writers/netfilter-nat.ts';
-import type { ServiceTables } from '../sync/writers/tables.ts';
 import { Probe } from './probe/probe.ts';
 
 export interface AgentParts {
@@ -24,7 +28,7 @@ export interface AgentParts {
   readonly store: ClusterStore;
   readonly source: Source;
   readonly datapath: Datapath;
-  readonly tables: ServiceTables;
+  readonly tables: BpfMaps;
   readonly cache: MapCache;
   readonly netfilter: NetfilterNat;
   readonly builtIn: readonly ProxiedPort[];
@@ -36,7 +40,10 @@ export class Agent {
   readonly sync: Sync;
   readonly health: Health;
   readonly nat: NatChooser;
+  readonly rollout: Rollout;
+  readonly #shadow: Shadow;
   readonly #probe: Probe;
+  #probing: AbortController | undefined;
 
   constructor(parts: AgentParts) {
     const { config, store, source, datapath, netfilter } = (this.parts = parts);
@@ -49,9 +56,16 @@ export class Agent {
       notes: pinnedNotes(config.bpfRoot),
       report: (event) => source.report(event),
     });
+    this.rollout = new Rollout({
+      ...parts,
+      adopted: datapath.adopted,
+      transitions: transitionsOf({ ...parts, allowAcceptRules: (allowed) => this.nat.allowAcceptRules(allowed) }),
+    });
+    this.#shadow = new Shadow({ ...parts, maps: parts.tables, view: this.sync.view, isUpToDate: () => this.isUpToDate() });
     this.health = new Health({
       ...parts,
       view: this.sync.view,
+      isBesideKubeProxy: hasKubeProxyRules,
       datapathFaults: () => this.#faults(),
       takesOutsideTraffic: async () =>
         (datapath.natMode === 'bpf' || netfilter.faults().length === 0) &&
@@ -69,20 +83,49 @@ export class Agent {
 
   get apiContext(): ApiContext {
     const { config, source, datapath } = this.parts;
-    return { config, source, datapath, view: this.sync.view, nat: this.nat, health: this.health };
+    const { sync, nat, health, rollout } = this;
+    return { config, source, datapath, view: sync.view, nat, health, rollout, shadow: this.#shadow };
   }
 
-  /** Attaches once the tables are filled, then keeps checking them until `signal` aborts. */
+  /** Whether the tables are known to match the cluster. */
+  isUpToDate(): boolean {
+    const { view } = this.sync;
+    return !this.parts.source.status().stale && view.lastSyncAt !== undefined && view.completeness === 'complete';
+  }
+
+  /** Enters the node's mode once the tables are filled, then keeps checking them until `signal` aborts. */
   async serve(signal: AbortSignal): Promise<void> {
     const { datapath } = this.parts;
     await this.sync.firstSync();
     await this.#followNode();
+    this.nat.allowAcceptRules(datapath.adopted);
     await this.nat.start(signal);
-    await datapath.attach();
+    this.rollout.on('mode', (mode) => this.#enter(mode, signal));
+    this.rollout.on('reviewed', () => void this.#claimPorts());
+    await this.rollout.start(signal);
 
     const { services, writes } = this.sync.view.status();
-    log.info({ services, writes, adopted: datapath.adopted }, 'Serving');
-    await Promise.all([this.#probe.run(signal), this.sync.drift.run(signal)]);
+    const { mode } = this.rollout;
+    log.info({ services, writes, adopted: datapath.adopted, mode }, mode === 'active' ? 'Serving' : 'Standing by');
+    await this.sync.drift.run(signal);
+  }
+
+  #enter(mode: NodeMode, signal: AbortSignal): void {
+    this.#probing?.abort();
+    this.#probing = new AbortController();
+    if (mode === 'active') void this.#probe.run(AbortSignal.any([signal, this.#probing.signal]));
+    this.#shadow.stop();
+    if (mode === 'shadow') this.#shadow.start().catch((err: unknown) => log.error({ err }, 'Cannot compare with kube-proxy'));
+  }
+
+  async #claimPorts(): Promise<void> {
+    const { mode, wanted } = this.rollout.status();
+    try {
+      const awaitsKubeProxy = mode === 'active' && wanted !== mode && (await hasKubeProxyRules());
+      await this.health.claimPorts(mode !== 'active' ? 'own' : awaitsKubeProxy ? 'health' : 'all');
+    } catch (err) {
+      log.warn({ err }, 'Could not open a port');
+    }
   }
 
   /** If the Node is deleted, what it last said still holds. */
@@ -92,7 +135,8 @@ export class Agent {
   }
 
   #faults(): string[] {
-    const faults = [...this.parts.datapath.faults(), ...this.parts.netfilter.faults()];
+    if (this.rollout.mode !== 'active') return this.rollout.faults();
+    const faults = [...this.rollout.faults(), ...this.parts.datapath.faults(), ...this.parts.netfilter.faults()];
     if (faults.length === 0 && this.#probe.fault !== undefined) faults.push(this.#probe.fault);
     return faults;
   }

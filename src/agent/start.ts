@@ -2,6 +2,7 @@ import { serveApi } from '../api/server.ts';
 import { tuneKernel } from '../config/kernel-tuning.ts';
 import { registerDatapathMetrics } from '../datapath/observe/metrics.ts';
 import { startTakeOver } from '../migrate/take-over.ts';
+import { keepFailoverCurrent } from '../rollout/failover.ts';
 import { adopt } from '../sync/audit.ts';
 import { BpfMaps } from '../sync/writers/bpf-maps.ts';
 import { followLocalBackends } from '../sync/writers/local-backends.ts';
@@ -24,8 +25,17 @@ export async function startAgent(opened: Opened, signal: AbortSignal): Promise<A
 
   const agent = new Agent({ ...opened, tables, cache, netfilter, builtIn });
   await serveApi(agent.apiContext, config.apiSocket, signal);
-  await agent.health.listen();
-  await tuneKernel(config.kernelTuning);
-  startTakeOver({ config, source, isReady: () => agent.health.problems().length === 0 });
+  const { health, rollout } = agent;
+  await health.listen(rollout.mode === 'active' ? 'all' : 'own');
+  keepFailoverCurrent({
+      config,
+      tables: datapath.tables,
+      agent: builtIn.find(({ protocol }) => protocol === 'TCP')?.backends.Cluster[0],
+      isUpToDate: () => agent.isUpToDate(),
+      holdsPort: (port) => health.holdsPort(port),
+    }, signal);
+  if (rollout.mode === 'active') await tuneKernel(config.kernelTuning);
+  else void rollout.untilActive().then(() => tuneKernel(config.kernelTuning));
+  startTakeOver({ config, source, isReady: () => rollout.staysActive && health.problems().length === 0 });
   return agent;
 }

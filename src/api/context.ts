@@ -2,6 +2,8 @@ import type { AgentConfig } from '../config/agent-config.ts';
 import type { Datapath } from '../datapath/loader/datapath.ts';
 import type { Source } from '../kube/source.ts';
 import type { NatChooser } from '../nat/chooser.ts';
+import type { Rollout } from '../rollout/rollout.ts';
+import type { Shadow } from '../rollout/shadow/shadow.ts';
 import type { SyncView } from '../sync/view.ts';
 
 /** All that the status API reads. */
@@ -11,5 +13,7 @@ export interface ApiContext {
   readonly source: Pick<Source, 'status'>;
   readonly datapath: Pick<Datapath, 'tables' | 'status' | 'adopted'>;
   readonly nat: Pick<NatChooser, 'status' | 'warnings'>;
+  readonly rollout: Pick<Rollout, 'status'>;
+  readonly shadow: Pick<Shadow, 'status' | 'warnings'>;
   readonly health: { problems(): string[] };
 }

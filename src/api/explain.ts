@@ -10,7 +10,7 @@ import { addressArgument, invalid } from './arguments.ts';
 import { destinationOf } from './destination.ts';
 import { describePort, warningsOf } from './describe.ts';
 import * as pb from './gen/holdfast/v1/status_pb.ts';
-import { type NodeFacts, readNodeFacts } from './node-facts.ts';
+import { type NodeFacts, readNodeFacts } from '../datapath/observe/node-facts.ts';
 import { addObservations } from './observations.ts';
 import { formatPorts, requireLists } from './services.ts';
 

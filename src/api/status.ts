@@ -6,7 +6,7 @@ import { VERSION } from '../version.ts';
 import { type GetStatusResponse, GetStatusResponseSchema } from './gen/holdfast/v1/status_pb.ts';
 
 export async function statusOf(api: ApiContext): Promise<GetStatusResponse> {
-  const { config, view, source, datapath, health, nat } = api;
+  const { config, view, source, datapath, health, nat, rollout, shadow } = api;
   const fastPathPackets = datapath.tables.fast_totals.get(0)?.attributed;
   const usages = [...(await readTotals(datapath.tables)).values()];
   const problems = health.problems();
@@ -28,7 +28,7 @@ export async function statusOf(api: ApiContext): Promise<GetStatusResponse> {
     datapath: {
       ...datapathStatus,
       adopted: datapath.adopted,
-      warnings: [...warnings, ...nat.warnings()],
+      warnings: [...warnings, ...nat.warnings(), ...shadow.warnings],
       attachments: hooks.map(({ program, mechanism, targetName }) => ({
         program,
         mechanism,
@@ -39,6 +39,7 @@ export async function statusOf(api: ApiContext): Promise<GetStatusResponse> {
       fastPathPackets,
     },
     nat: nat.status(),
+    rollout: { ...rollout.status(), ...shadow.status() },
     tables: view.tables(),
   });
 }

@@ -1,4 +1,5 @@
 import type { AgentConfig } from '../config/agent-config.ts';
+import type { ClusterStore } from '../kube/store.ts';
 import { readNetfilter } from '../migrate/netfilter.ts';
 import { checkAgent } from './agent.ts';
 import { viewCluster } from './cluster.ts';
@@ -36,6 +37,18 @@ export async function examine(config: AgentConfig): Promise<Result[]> {
       agent: ifAble(() => checkAgent(config)),
     }),
   );
+}
+
+/** The checks that a running agent has no other way to learn the result of. */
+export async function examineNetwork(bpfRoot: string, store: ClusterStore): Promise<Result[]> {
+  const netfilter = await readNetfilter();
+  return run({
+    forwarding: () => checkForwarding([...store.services.values()]),
+    rp_filter: checkReversePath,
+    br_netfilter: async () => checkBridges(await podBridges(), netfilter),
+    calico: () => checkCalico(netfilter),
+    tc: () => checkOtherPrograms(bpfRoot),
+  });
 }
 
 async function run(checks: Readonly<Record<string, Check>>): Promise<Result[]> {

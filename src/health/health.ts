@@ -1,13 +1,12 @@
 import { collectDefaultMetrics, Counter, Gauge, type Registry } from 'prom-client';
 import type { AgentConfig, ListenAddress } from '../config/agent-config.ts';
-import { HoldfastError } from '../errors.ts';
-import { log } from '../log.ts';
-import type { Source } from '../kube/source.ts';
+import type { ClusterEvent, Source } from '../kube/source.ts';
 import type { SyncView } from '../sync/view.ts';
 import { VERSION } from '../version.ts';
-import { type Handler, Listener, NOT_FOUND } from './listener.ts';
+import { type Handler, NOT_FOUND } from './listener.ts';
 import { metricsRoutes } from './metrics-routes.ts';
 import { HealthCheckNodePorts } from './node-ports.ts';
+import { type PortClaim, type SharedPort, SharedPorts } from './ports.ts';
 import { healthz, isHealthy, livez, type Observation, problemsOf, readyz } from './verdict.ts';
 
 export interface HealthDependencies {
@@ -20,39 +19,71 @@ export interface HealthDependencies {
   readonly datapathFaults: () => readonly string[];
   /** Whether the datapath is in place wherever a balancer's traffic can enter the node. */
   readonly takesOutsideTraffic: () => Promise<boolean>;
+  readonly isBesideKubeProxy?: () => Promise<boolean>;
 }
 
 /** Everything that the agent serves over HTTP: health paths, metrics and health-check node ports. */
 export class Health {
   readonly #deps: HealthDependencies;
   readonly #nodePorts: HealthCheckNodePorts;
-  readonly #listeners: Listener[] = [];
+  readonly #ports: SharedPorts;
+  readonly #probePort: SharedPorts;
+  #claim: PortClaim | undefined;
   #staleWhileReachableSince: number | undefined;
 
   constructor(dependencies: HealthDependencies) {
     this.#deps = dependencies;
     this.#nodePorts = new HealthCheckNodePorts({
       ...dependencies,
+      reportTakenPort: (event) => this.#reportTakenPort(event),
       isServing: async () =>
         (await dependencies.takesOutsideTraffic()) && isHealthy(this.#observe()),
     });
+
+    const { config, registry } = dependencies;
+    const [health, metrics] = [this.#healthRoutes(), metricsRoutes(config, registry)];
+    const port = (
+      role: SharedPort['role'],
+      where: ListenAddress | undefined,
+      handler: Handler,
+    ): SharedPort[] => {
+      const reason =
+        role === 'health' ? 'FailedToStartProxierHealthcheck' : 'FailedToStartMetricServer';
+      return where
+        ? [{ role, where, handler, failed: (note) => this.#reportTakenPort({ reason, note }) }]
+        : [];
+    };
+    this.#ports = new SharedPorts(
+      [
+        ...port('health', config.healthzAddress, health),
+        ...port('metrics', config.metricsAddress, metrics),
+      ],
+      config,
+    );
+    // Metrics are here too, since kube-proxy holds their usual port for as long as it runs.
+    const both: Handler = (path) => (path === '/metrics' ? metrics : health)(path);
+    this.#probePort = new SharedPorts(port('health', config.probeAddress, both), config);
     this.#registerMetrics();
   }
 
   /** Does not wait for a port that is taken. It fails only under `--bind-address-hard-fail`. */
-  async listen(): Promise<void> {
-    const { config, registry, source } = this.#deps;
-    source.report({ type: 'Normal', reason: 'Starting', note: `Holdfast ${VERSION}` });
-    this.#nodePorts.listen();
-    const healthRoutes = this.#healthRoutes();
-    for (const where of [config.healthzAddress, config.probeAddress]) {
-      await this.#serve(where, healthRoutes, 'FailedToStartProxierHealthcheck');
-    }
-    await this.#serve(
-      config.metricsAddress,
-      metricsRoutes(config, registry),
-      'FailedToStartMetricServer',
-    );
+  async listen(claim: PortClaim = 'all'): Promise<void> {
+    this.#deps.source.report({ type: 'Normal', reason: 'Starting', note: `Holdfast ${VERSION}` });
+    await this.#probePort.claim('all');
+    await this.claimPorts(claim);
+  }
+
+  async claimPorts(claim: PortClaim): Promise<void> {
+    const before = this.#claim;
+    if (claim === before) return;
+    this.#claim = claim;
+    if (claim === 'own') this.#nodePorts.close();
+    else if (before === 'own' || before === undefined) this.#nodePorts.listen();
+    await this.#ports.claim(claim);
+  }
+
+  holdsPort(port: number): boolean {
+    return this.#ports.holds(port) || this.#probePort.holds(port);
   }
 
   /** Why /readyz fails. Empty when the agent is ready. */
@@ -62,24 +93,16 @@ export class Health {
 
   close(): void {
     this.#nodePorts.close();
-    for (const listener of this.#listeners) listener.close();
+    this.#ports.close();
+    this.#probePort.close();
   }
 
-  async #serve(where: ListenAddress | undefined, handler: Handler, reason: string): Promise<void> {
-    if (!where) return;
-    const listener = new Listener(where, handler, { dualStack: true });
-    this.#listeners.push(listener);
-    const failure = await listener.start();
-    if (failure === undefined) return;
-
-    this.#deps.source.report({ type: 'Warning', reason, note: failure });
-    if (this.#deps.config.bindAddressHardFail) {
-      throw new HoldfastError(
-        'conflict',
-        `${failure}. Free it, or drop --bind-address-hard-fail to wait for it`,
-      );
-    }
-    log.info({ reason: failure }, 'Waiting for a port; this is expected while kube-proxy runs');
+  /** A port that kube-proxy holds is part of every install, and no cause for a Warning. */
+  #reportTakenPort(event: Omit<ClusterEvent, 'type'>): void {
+    const { source, isBesideKubeProxy = () => Promise.resolve(false) } = this.#deps;
+    void isBesideKubeProxy()
+      .catch(() => false)
+      .then((isExpected) => source.report({ type: isExpected ? 'Normal' : 'Warning', ...event }));
   }
 
   #healthRoutes(): Handler {

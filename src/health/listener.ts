@@ -75,6 +75,10 @@ export class Listener {
     }
   }
 
+  get isListening(): boolean {
+    return this.#server.listening;
+  }
+
   close(): void {
     this.#closed = true;
     clearTimeout(this.#retry);

@@ -5,7 +5,7 @@ import { log } from '../log.ts';
 import { type Address, type Family, familyOf, joinHostPort, parseAddress } from '../net/address.ts';
 import { cidrContains } from '../net/cidr.ts';
 import type { ObjectKey } from '../kube/objects.ts';
-import type { Source } from '../kube/source.ts';
+import type { ClusterEvent } from '../kube/source.ts';
 import type { SyncView } from '../sync/view.ts';
 import { jsonReply, Listener, type Reply } from './listener.ts';
 
@@ -14,7 +14,7 @@ const ADDRESS_CHECK_MS = 2000;
 interface Dependencies {
   readonly config: Pick<AgentConfig, 'nodeName' | 'nodeIP' | 'nodePortAddresses'>;
   readonly view: SyncView;
-  readonly source: Pick<Source, 'report'>;
+  readonly reportTakenPort: (event: Omit<ClusterEvent, 'type'>) => void;
   readonly isServing: () => Promise<boolean>;
 }
 
@@ -28,22 +28,22 @@ export class HealthCheckNodePorts {
 
   constructor(dependencies: Dependencies) {
     this.#deps = dependencies;
+    dependencies.view.onHealthCheckChange((key) => {
+      // One pass for all the Services of a transaction.
+      if (this.#changed.size === 0) queueMicrotask(() => this.#updateChanged());
+      this.#changed.add(key);
+    });
   }
 
   listen(): void {
     const { view } = this.#deps;
     const updateAll = (): void => this.#update(view.healthCheckedServices());
     this.#addressCheck = setInterval(updateAll, ADDRESS_CHECK_MS).unref();
-    view.onHealthCheckChange((key) => {
-      // One pass for all the Services of a transaction.
-      if (this.#changed.size === 0) queueMicrotask(() => this.#updateChanged());
-      this.#changed.add(key);
-    });
     updateAll();
   }
 
   #updateChanged(): void {
-    this.#update(this.#changed);
+    if (this.#addressCheck) this.#update(this.#changed);
     this.#changed.clear();
   }
 
@@ -73,6 +73,7 @@ export class HealthCheckNodePorts {
 
   close(): void {
     clearInterval(this.#addressCheck);
+    this.#addressCheck = undefined;
     for (const listeners of this.#listeners.values())
       listeners.forEach((listener) => listener.close());
     this.#listeners.clear();
@@ -97,8 +98,7 @@ export class HealthCheckNodePorts {
     if (failure === undefined) return;
     log.info({ service, reason: failure }, 'Waiting for a health-check node port');
     const note = `node ${this.#deps.config.nodeName} ${failure}`;
-    this.#deps.source.report({
-      type: 'Warning',
+    this.#deps.reportTakenPort({
       reason: 'FailedToStartServiceHealthcheck',
       note,
       service,

@@ -52,7 +52,7 @@ export async function waitForReturnAndExit(
   }
 }
 
-async function hasKubeProxyRules(): Promise<boolean> {
+export async function hasKubeProxyRules(): Promise<boolean> {
   for (const table of await listNftTables()) {
     if (isKubeProxyTable(table) || (table.name === 'mangle' && (await hasNftChain(table, CANARY))))
       return true;

@@ -18,12 +18,14 @@ export interface MasqueradeSettings {
   readonly hasDetector: boolean;
 }
 
+type Policies = Pick<ProxiedPort, 'internalLocal' | 'externalLocal'>;
+
 interface Reasoned<T> {
   readonly answer: T;
   readonly because: string;
 }
 
-export function scopeFor(port: ProxiedPort, kind: FrontendKind, origin: Origin): Reasoned<Scope> {
+export function scopeFor(port: Policies, kind: FrontendKind, origin: Origin): Reasoned<Scope> {
   if (kind === 'ClusterIP') {
     const answer = port.internalLocal ? 'Local' : 'Cluster';
     return { answer, because: `internalTrafficPolicy is ${answer}` };
@@ -62,7 +64,7 @@ export function verdictFor(
 
 /** Whether the client's address is replaced, hairpins apart. */
 export function masqueradeFor(
-  port: ProxiedPort,
+  port: Policies,
   kind: FrontendKind,
   origin: Origin,
   { masqueradeAll, hasDetector }: MasqueradeSettings,

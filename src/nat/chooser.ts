@@ -93,6 +93,11 @@ export class NatChooser {
     signal.addEventListener('abort', () => clearInterval(timer));
   }
 
+  /** Whether the firewall may be opened as kube-proxy opens it. Only a node's proxy may. */
+  allowAcceptRules(allowed: boolean): void {
+    this.#inspector.allowAcceptRules(allowed);
+  }
+
   status(): NatStatus {
     const { config, datapath } = this.#options;
     const reasons = this.#inspector.findings.dependencies.map(reasonOf);

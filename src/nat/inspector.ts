@@ -31,6 +31,7 @@ export class Inspector extends EventEmitter<{ findings: [] }> {
   readonly #reader: NodeReader;
   #analysis: Analysis | undefined;
   #node: NodeState | undefined;
+  #mayAccept = true;
   #isStale = false;
   #wake: (() => void) | undefined;
 
@@ -39,6 +40,13 @@ export class Inspector extends EventEmitter<{ findings: [] }> {
     this.#config = config;
     this.#store = store;
     this.#reader = new NodeReader(config);
+  }
+
+  allowAcceptRules(allowed: boolean): void {
+    if (allowed === this.#mayAccept) return;
+    this.#mayAccept = allowed;
+    this.#isStale = true;
+    this.#wake?.();
   }
 
   /** Resolves after the first inspection, and goes on until `signal` aborts. */
@@ -100,7 +108,7 @@ export class Inspector extends EventEmitter<{ findings: [] }> {
         this.#publish(analysis);
       }
       this.#node = node;
-      if (!(await this.#accepts?.converge(node.tables))) this.#isStale = true;
+      if (this.#mayAccept && !(await this.#accepts?.converge(node.tables))) this.#isStale = true;
     } catch (err) {
       const why = `could not be read (${messageOf(err)})`;
       if (this.findings.dependencies[0]?.why !== why)

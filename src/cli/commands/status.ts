@@ -3,6 +3,7 @@ import {
   type Attachment,
   type GetStatusResponse,
   GetStatusResponseSchema,
+  type RolloutStatus,
 } from '../../api/gen/holdfast/v1/status_pb.ts';
 import { counted } from '../../counted.ts';
 import { defineCommand, JSON_FLAG } from '../command.ts';
@@ -34,6 +35,7 @@ function summaryOf(status: GetStatusResponse): Section['rows'] {
     ...labelled('Problem', status.problems, 'red'),
     ...labelled('Warning', datapath.warnings, 'yellow'),
     ['Agent', `${status.version} on ${status.node}`],
+    ...(status.rollout ? modeRows(status.rollout) : []),
     ['Source', `${source.location}: ${source.completeness}, ${age}`],
     ...labelled('Last error', source.lastError ? [source.lastError] : [], 'yellow'),
     [
@@ -52,8 +54,23 @@ function summaryOf(status: GetStatusResponse): Section['rows'] {
     ],
     ...(nat ? [['NAT', `${nat.mode} (--nat=${nat.setting})`] as const] : []),
     ...labelled('Because', nat?.mode === 'netfilter' ? nat.reasons : [], 'dim'),
-    ['Attached', datapath.attached ? placesOf(datapath.attachments) : 'not yet'],
+    ['Attached', datapath.attached ? placesOf(datapath.attachments) : 'no'],
     ['Flows', `${datapath.flows} of ${datapath.maxFlows}`],
+  ];
+}
+
+function modeRows(rollout: RolloutStatus): Section['rows'] {
+  const { mode, wanted, reason, agreements, disagreements, recentDisagreements } = rollout;
+  const tally = `${counted(agreements, 'agreement')} and ${counted(disagreements, 'disagreement')} with kube-proxy`;
+  return [
+    ['Mode', mode === wanted ? mode : { text: `${mode}, not ${wanted}`, style: 'yellow' }],
+    ...labelled('Because', reason ? [reason] : [], 'yellow'),
+    ...(mode === 'shadow' ? [['Shadow', tally] as const] : []),
+    ...labelled(
+      'Differs',
+      mode === 'shadow' ? recentDisagreements.map((each) => `${each.service}: ${each.reason}`) : [],
+      'yellow',
+    ),
   ];
 }
 

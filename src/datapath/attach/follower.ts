@@ -1,5 +1,6 @@
 import type { NatMode } from '../../config/agent-config.ts';
 import { STAND_INS } from '../../model/frontends.ts';
+import type { Address, Family } from '../../net/address.ts';
 import { addon } from '../bpf/addon.ts';
 import type { Attachments, Programs } from './attachments.ts';
 import type { Entry } from '../maps/entries.ts';
@@ -64,9 +65,9 @@ export class Follower {
     };
   }
 
-  /** Writes the maps, and attaches nothing. */
+  /** Writes the maps, and changes nothing else on the node. */
   async describe(pass: Description): Promise<void> {
-    await this.#describe(await this.#view(pass), pass, []);
+    await this.#describe(await this.#view(pass), pass, [], {});
   }
 
   async converge(pass: Pass): Promise<void> {
@@ -75,7 +76,8 @@ export class Follower {
     const hooks = planHooks(view.network, this.#options);
     const xdpHooks = hooks.filter(({ mechanism }) => mechanism === 'xdp');
     // A program must find its device and the settings from its first packet on.
-    const finishAttaching = await this.#describe(view, pass, xdpHooks);
+    const standIns = await this.#routes.converge(view, findings);
+    const finishAttaching = await this.#describe(view, pass, xdpHooks, standIns);
     await this.#attachments.converge(hooks, programs, verify, findings);
     await finishAttaching();
   }
@@ -93,6 +95,7 @@ export class Follower {
     view: NodeView,
     { nat, findings }: Description,
     xdpHooks: readonly Hook[],
+    standIns: Partial<Record<Family, Address>>,
   ): Promise<() => Promise<void>> {
     const hasXdp = (index: number): boolean =>
       xdpHooks.some((hook) => hook.target === index && this.#attachments.has(hook));
@@ -105,7 +108,6 @@ export class Follower {
       if (await to.converge(entries)) findings.repaired('node-map', name);
     };
 
-    const standIns = await this.#routes.converge(view, findings);
     const timeouts = readTimeouts(this.#config.flowTimeouts);
     await write('tcp_timeouts', tcpTimeouts, [{ key: 0, value: timeouts }]);
     await write('macs', macs, macEntries(view));

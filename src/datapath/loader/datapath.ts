@@ -1,4 +1,5 @@
 import { EventEmitter } from 'node:events';
+import { rmSync } from 'node:fs';
 import { totalmem } from 'node:os';
 import { isDeepStrictEqual } from 'node:util';
 import type { Registry } from 'prom-client';
@@ -8,6 +9,7 @@ import { Findings } from '../attach/findings.ts';
 import { Follower, pinnedNatMode } from '../attach/follower.ts';
 import type { Hook, HookOptions } from '../attach/hooks.ts';
 import type { NodeFacts } from '../attach/node-entries.ts';
+import { removeStandInRoutes } from '../attach/stand-in.ts';
 import { addon, builtFile, type Stop } from '../bpf/addon.ts';
 import type { BpfMap } from '../bpf/map.ts';
 import { BpfObject } from '../bpf/object.ts';
@@ -53,7 +55,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
   readonly #folder: PinFolder;
   readonly #installation: Installation;
   readonly #attachments: Attachments;
-  readonly #follower: Follower;
+  readonly #newFollower: () => Follower;
   readonly #fastPath: FastPath;
   readonly #reporter: Reporter;
   readonly #verifyPeriodMs: number;
@@ -61,6 +63,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
   readonly #flowBounds: FlowBounds;
   readonly #queue = new SerialQueue();
   readonly #stops: Stop[] = [];
+  #follower: Follower;
   #stopHeartbeat: Stop | undefined;
   #facts: NodeFacts;
   #natMode: NatMode | undefined;
@@ -82,7 +85,8 @@ export class Datapath extends EventEmitter<DatapathEvents> {
       this.#swapLinks(),
     );
     this.#attachments = new Attachments(folder);
-    this.#follower = new Follower(config, hooks, this.tables, this.#attachments);
+    this.#newFollower = () => new Follower(config, hooks, this.tables, this.#attachments);
+    this.#follower = this.#newFollower();
     this.#usesClsact = hooks.tc === 'clsact';
     this.#fastPath = new FastPath({
       mode: config.shortCut,
@@ -199,6 +203,20 @@ export class Datapath extends EventEmitter<DatapathEvents> {
     });
   }
 
+  /** Undoes `attach`. Nothing writes the node's maps while `handBack` moves the flows elsewhere. */
+  detach(handBack: () => Promise<void>): Promise<void> {
+    return this.#queue.run(async () => {
+      await this.#stopFollowing();
+      if (!this.#attachments.isEmpty) await handBack();
+      // If this is cut short, the next agent must not take the datapath for one that serves.
+      rmSync(this.#folder.serving, { force: true });
+      await this.#attachments.converge([], new Map(), false, new Findings());
+      await removeStandInRoutes();
+      // It would take what the hand-back has written for a change from outside.
+      this.#follower = this.#newFollower();
+    });
+  }
+
   /** Checks and repairs all but the Service tables. It also runs by itself, every few seconds. */
   verify(): Promise<void> {
     return this.#queue.coalesce('verify', async () => {
@@ -233,14 +251,18 @@ export class Datapath extends EventEmitter<DatapathEvents> {
 
   close(): Promise<void> {
     return this.#queue.run(async () => {
-      this.#attached = false;
-      await this.#fastPath.stop();
-      for (const stop of this.#stops.splice(0)) stop();
+      await this.#stopFollowing();
       this.#stopHeartbeat?.();
       this.#attachments.close();
       this.#installation.close();
       this.#folder.unlock();
     });
+  }
+
+  async #stopFollowing(): Promise<void> {
+    this.#attached = false;
+    await this.#fastPath.stop();
+    for (const stop of this.#stops.splice(0)) stop();
   }
 
   #follow(): Promise<void> {

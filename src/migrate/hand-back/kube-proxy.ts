@@ -45,6 +45,26 @@ export async function waitForKubeProxy(
   if (!(await until(isServing, FIRST_SYNC_MS))) throw refusal('kube-proxy has written no rules');
 }
 
+/**
+ * Returns a check that says why kube-proxy could not take these families, or undefined if it could.
+ * Reading its rules can be slow, so that is done only until they are found, while it keeps running.
+ */
+export function kubeProxyCheck(): (families: readonly Family[]) => Promise<string | undefined> {
+  const served = new Set<Family>();
+  return async (families) => {
+    if (!(await isRunning())) {
+      served.clear();
+      return 'kube-proxy is not running';
+    }
+    for (const family of families.filter((each) => !served.has(each))) {
+      if (!(await hasRules(family)) || (await awaitsFirstSync()))
+        return `kube-proxy has no ${family} rules yet`;
+      served.add(family);
+    }
+    return undefined;
+  };
+}
+
 /** The families that kube-proxy serves just now. */
 export async function kubeProxyFamilies(): Promise<Family[]> {
   if (!(await isRunning())) return [];

@@ -53,12 +53,15 @@ export class NetfilterNat {
   #afterHostNat: boolean;
   /** It differs from the mode in use while a switch is under way, or keeps failing. */
   #wanted: NatMode = 'bpf';
+  /** While Holdfast does not serve, the mode is only noted. */
+  #isSuspended: boolean;
   #fault: string | undefined;
   #failures = 0;
 
   constructor(options: NetfilterNatOptions) {
     const { datapath, maps, registry } = (this.#options = options);
     const found = this.#table.read();
+    this.#isSuspended = !datapath.adopted;
     this.#hasTable = found !== undefined;
     this.#afterHostNat = found?.afterHostNat ?? false;
     this.#repairs = new Counter({
@@ -95,6 +98,23 @@ export class NetfilterNat {
     return this.#queue.run(() => this.#switchTo(mode, afterHostNat));
   }
 
+  resume(): Promise<void> {
+    return this.#queue.run(() => {
+      this.#isSuspended = false;
+      return this.#switchTo(this.#wanted, this.#afterHostNat);
+    });
+  }
+
+  /** Removes the table. Call it only when kube-proxy's NAT chains keep conntrack translating. */
+  suspend(): Promise<void> {
+    return this.#queue.run(async () => {
+      this.#isSuspended = true;
+      this.#hasTable = false;
+      this.#table.remove();
+      await this.#forgetTags();
+    });
+  }
+
   faults(): string[] {
     return this.#fault === undefined ? [] : [this.#fault];
   }
@@ -104,6 +124,10 @@ export class NetfilterNat {
   }
 
   #switchTo(mode: NatMode, afterHostNat: boolean): Promise<void> {
+    if (this.#isSuspended) {
+      [this.#wanted, this.#afterHostNat] = [mode, afterHostNat];
+      return this.#options.datapath.setNatMode(mode);
+    }
     return this.#guarded(mode, () =>
       mode === 'bpf' ? this.#turnOff() : this.#turnOn(afterHostNat),
     );
@@ -132,13 +156,17 @@ export class NetfilterNat {
   async #turnOff(): Promise<void> {
     const { datapath } = this.#options;
     await datapath.setNatMode('bpf');
-    this.#active = undefined;
+    await this.#forgetTags();
     this.#hasTable = this.#table.read() !== undefined;
     if (this.#hasTable) {
       this.#table.install(this.#ruleset());
       this.#table.empty();
     }
-    const { map } = datapath.tables.tags;
+  }
+
+  async #forgetTags(): Promise<void> {
+    this.#active = undefined;
+    const { map } = this.#options.datapath.tables.tags;
     for await (const { keys } of map.batches()) map.delete(keys);
   }
 

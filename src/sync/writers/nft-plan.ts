@@ -15,6 +15,7 @@ import { type Address, type Family, familyOf } from '../../net/address.ts';
 import { type Cidr, cidrContains } from '../../net/cidr.ts';
 import type { MapCache } from '../map-cache.ts';
 import { type FrontendEntry, isWhole, type PortRecord } from '../plan/entries.ts';
+import { backendsOf } from '../port-state.ts';
 
 export interface NatElement extends Element {
   readonly set: SetSpec;
@@ -162,16 +163,6 @@ function isGuarded({ record }: NatPort, kind: FrontendKind): boolean {
 
 function backendElement(family: Family, tag: number, { address, port }: Target): NatElement {
   return { set: SETS[family].backends, key: tagField(tag), value: backendField(address, port) };
-}
-
-function backendsOf(cache: MapCache, id: PortId, record: PortRecord, scope: Scope): Target[] {
-  const schedule = record.balancing?.[scope];
-  const slots = schedule ? cache.port(schedule.id)?.Cluster : cache.port(id)?.[scope];
-  const count = scope === 'Cluster' ? record.clusterCount : record.localCount;
-  return (slots ?? [])
-    .slice(0, count)
-    .filter((slot) => isWhole(slot))
-    .map(({ address, port }) => ({ address, port: port || (schedule?.targetPort ?? 0) }));
 }
 
 /** By rendezvous hashing, so the choice needs no memory and seldom changes with the set. */

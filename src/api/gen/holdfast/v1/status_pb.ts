@@ -15,7 +15,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file holdfast/v1/status.proto.
  */
 export const file_holdfast_v1_status: GenFile = /*@__PURE__*/
-  fileDesc("Chhob2xkZmFzdC92MS9zdGF0dXMucHJvdG8SC2hvbGRmYXN0LnYxIhIKEEdldFN0YXR1c1JlcXVlc3QioAIKEUdldFN0YXR1c1Jlc3BvbnNlEg8KB3ZlcnNpb24YASABKAkSDAoEbm9kZRgCIAEoCRINCgVyZWFkeRgDIAEoCBIQCghwcm9ibGVtcxgEIAMoCRIpCgZzb3VyY2UYBSABKAsyGS5ob2xkZmFzdC52MS5Tb3VyY2VTdGF0dXMSJQoEc3luYxgGIAEoCzIXLmhvbGRmYXN0LnYxLlN5bmNTdGF0dXMSLQoIZGF0YXBhdGgYByABKAsyGy5ob2xkZmFzdC52MS5EYXRhcGF0aFN0YXR1cxIlCgZ0YWJsZXMYCCADKAsyFS5ob2xkZmFzdC52MS5UYWJsZVVzZRIjCgNuYXQYCSABKAsyFi5ob2xkZmFzdC52MS5OYXRTdGF0dXMiOwoJTmF0U3RhdHVzEgwKBG1vZGUYASABKAkSDwoHc2V0dGluZxgCIAEoCRIPCgdyZWFzb25zGAMgAygJIpEBCgxTb3VyY2VTdGF0dXMSDAoEa2luZBgBIAEoCRIQCghsb2NhdGlvbhgCIAEoCRIYCgthZ2Vfc2Vjb25kcxgDIAEoAUgAiAEBEg0KBXN0YWxlGAQgASgIEhIKCmxhc3RfZXJyb3IYBSABKAkSFAoMY29tcGxldGVuZXNzGAYgASgJQg4KDF9hZ2Vfc2Vjb25kcyJuCgpTeW5jU3RhdHVzEg0KBXN0YXRlGAEgASgJEhAKCHNlcnZpY2VzGAIgASgNEh4KFnNlcnZpY2VzX3dpdGhfd2FybmluZ3MYAyABKA0SDgoGd3JpdGVzGAQgASgEEg8KB3JlcGFpcnMYBSABKAQi6AEKDkRhdGFwYXRoU3RhdHVzEhAKCGF0dGFjaGVkGAEgASgIEg8KB2Fkb3B0ZWQYAiABKAgSDQoFYnVpbGQYAyABKAkSDgoGbGF5b3V0GAQgASgNEiwKC2F0dGFjaG1lbnRzGAUgAygLMhcuaG9sZGZhc3QudjEuQXR0YWNobWVudBIQCgh3YXJuaW5ncxgGIAMoCRINCgVmbG93cxgHIAEoDRIRCgltYXhfZmxvd3MYCCABKA0SFwoPc2VydmljZV9wYWNrZXRzGAkgASgEEhkKEWZhc3RfcGF0aF9wYWNrZXRzGAogASgEIkAKCkF0dGFjaG1lbnQSDwoHcHJvZ3JhbRgBIAEoCRIRCgltZWNoYW5pc20YAiABKAkSDgoGdGFyZ2V0GAMgASgJIkoKCFRhYmxlVXNlEgwKBG5hbWUYASABKAkSDwoHZW50cmllcxgCIAEoDRIQCghjYXBhY2l0eRgDIAEoDRINCgVsaW1pdBgEIAEoDSKDAgoHU2VydmljZRIMCgRuYW1lGAEgASgJEh8KF2ludGVybmFsX3RyYWZmaWNfcG9saWN5GAIgASgJEh8KF2V4dGVybmFsX3RyYWZmaWNfcG9saWN5GAMgASgJEhgKEGFmZmluaXR5X3NlY29uZHMYBCABKA0SIAoFcG9ydHMYBSADKAsyES5ob2xkZmFzdC52MS5Qb3J0EiYKCHdhcm5pbmdzGAYgAygLMhQuaG9sZGZhc3QudjEuV2FybmluZxIRCglhbGdvcml0aG0YByABKAkSGgoSc2tpcF9kZWFkX2JhY2tlbmRzGAggASgIEhUKDXBvcnRzX29taXR0ZWQYCSABKA0irQEKBFBvcnQSDAoEbmFtZRgBIAEoCRIQCghwcm90b2NvbBgCIAEoCRIOCgZmYW1pbHkYAyABKAkSCgoCaWQYBCABKAkSKAoJZnJvbnRlbmRzGAUgAygLMhUuaG9sZGZhc3QudjEuRnJvbnRlbmQSFQoNc291cmNlX3JhbmdlcxgGIAMoCRIoCgllbmRwb2ludHMYByADKAsyFS5ob2xkZmFzdC52MS5FbmRwb2ludCJICghGcm9udGVuZBIMCgRraW5kGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSDAoEcG9ydBgDIAEoDRIPCgdsb3N0X3RvGAQgASgJIs4BCghFbmRwb2ludBIPCgdhZGRyZXNzGAEgASgJEgwKBHBvcnQYAiABKA0SDAoEbm9kZRgDIAEoCRImCgdjbHVzdGVyGAQgASgLMhUuaG9sZGZhc3QudjEuU3RhbmRpbmcSJAoFbG9jYWwYBSABKAsyFS5ob2xkZmFzdC52MS5TdGFuZGluZxIOCgZ3ZWlnaHQYBiABKA0SDQoFbW92ZXMYByABKAQSGAoLY29ubmVjdGlvbnMYCCABKA1IAIgBAUIOCgxfY29ubmVjdGlvbnMiQQoIU3RhbmRpbmcSEAoIaW5jbHVkZWQYASABKAgSDgoGcmVhc29uGAIgASgJEhMKC3NraXBwZWRfZm9yGAMgASgJIigKB1dhcm5pbmcSDAoEa2luZBgBIAEoCRIPCgdtZXNzYWdlGAIgASgJInwKE0xpc3RTZXJ2aWNlc1JlcXVlc3QSEQoJbmFtZXNwYWNlGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSGgoSb25seV93aXRoX3dhcm5pbmdzGAMgASgIEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJIlcKFExpc3RTZXJ2aWNlc1Jlc3BvbnNlEiYKCHNlcnZpY2VzGAEgAygLMhQuaG9sZGZhc3QudjEuU2VydmljZRIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiLwoRR2V0U2VydmljZVJlcXVlc3QSDAoEbmFtZRgBIAEoCRIMCgRwb3J0GAIgASgJIjsKEkdldFNlcnZpY2VSZXNwb25zZRIlCgdzZXJ2aWNlGAEgASgLMhQuaG9sZGZhc3QudjEuU2VydmljZSIpChRXYXRjaFNlcnZpY2VzUmVxdWVzdBIRCgluYW1lc3BhY2UYASABKAkiTAoVV2F0Y2hTZXJ2aWNlc1Jlc3BvbnNlEgwKBG5hbWUYASABKAkSJQoHc2VydmljZRgCIAEoCzIULmhvbGRmYXN0LnYxLlNlcnZpY2UidgoORXhwbGFpblJlcXVlc3QSDwoHYWRkcmVzcxgBIAEoCRIMCgRwb3J0GAIgASgNEhAKCHByb3RvY29sGAMgASgJEgwKBGZyb20YBCABKAkSDwoHc2VydmljZRgFIAEoCRIUCgxzZXJ2aWNlX3BvcnQYBiABKAkirQEKD0V4cGxhaW5SZXNwb25zZRIPCgd2ZXJkaWN0GAEgASgJEg4KBnJlYXNvbhgCIAEoCRIMCgRmcm9tGAMgASgJEg4KBm9yaWdpbhgEIAEoCRIhCgVtYXRjaBgFIAEoCzISLmhvbGRmYXN0LnYxLk1hdGNoEhMKC2RpZmZlcmVuY2VzGAYgAygJEhAKCG5hdF9tb2RlGAcgASgJEhEKCWZhc3RfcGF0aBgIIAMoCSKpAgoFTWF0Y2gSDwoHc2VydmljZRgBIAEoCRIRCglwb3J0X25hbWUYAiABKAkSJwoIZnJvbnRlbmQYAyABKAsyFS5ob2xkZmFzdC52MS5Gcm9udGVuZBIOCgZwb2xpY3kYBCABKAkSFQoNcG9saWN5X3JlYXNvbhgFIAEoCRISCgptYXNxdWVyYWRlGAYgASgIEhkKEW1hc3F1ZXJhZGVfcmVhc29uGAcgASgJEiYKCWVuZHBvaW50cxgIIAMoCzITLmhvbGRmYXN0LnYxLkNob2ljZRImCgh3YXJuaW5ncxgJIAMoCzIULmhvbGRmYXN0LnYxLldhcm5pbmcSEQoJYWxnb3JpdGhtGAogASgJEhoKEnNraXBfZGVhZF9iYWNrZW5kcxgLIAEoCCLXAQoGQ2hvaWNlEg8KB2FkZHJlc3MYASABKAkSDAoEcG9ydBgCIAEoDRIMCgRub2RlGAMgASgJEicKCHN0YW5kaW5nGAQgASgLMhUuaG9sZGZhc3QudjEuU3RhbmRpbmcSEgoKbWFzcXVlcmFkZRgFIAEoCBIOCgZ3ZWlnaHQYBiABKA0SDQoFbW92ZXMYByABKAQSGAoLY29ubmVjdGlvbnMYCCABKA1IAIgBARIaChJhbnN3ZXJzX21heV9ieXBhc3MYCSABKAhCDgoMX2Nvbm5lY3Rpb25zImQKDVRyYWZmaWNGaWx0ZXISDwoHc2VydmljZRgBIAEoCRIRCgluYW1lc3BhY2UYAiABKAkSEAoIcHJvdG9jb2wYAyABKAkSDwoHYWRkcmVzcxgEIAEoCRIMCgRwb3J0GAUgASgNIi4KDVNvY2tldEFkZHJlc3MSDwoHYWRkcmVzcxgBIAEoCRIMCgRwb3J0GAIgASgNIssBCgxDb252ZXJzYXRpb24SDwoHc2VydmljZRgBIAEoCRIRCglwb3J0X25hbWUYAiABKAkSEAoIcHJvdG9jb2wYAyABKAkSKgoGY2xpZW50GAQgASgLMhouaG9sZGZhc3QudjEuU29ja2V0QWRkcmVzcxIsCghmcm9udGVuZBgFIAEoCzIaLmhvbGRmYXN0LnYxLlNvY2tldEFkZHJlc3MSKwoHYmFja2VuZBgGIAEoCzIaLmhvbGRmYXN0LnYxLlNvY2tldEFkZHJlc3MiPgoQTGlzdEZsb3dzUmVxdWVzdBIqCgZmaWx0ZXIYASABKAsyGi5ob2xkZmFzdC52MS5UcmFmZmljRmlsdGVyIjUKEUxpc3RGbG93c1Jlc3BvbnNlEiAKBWZsb3dzGAEgAygLMhEuaG9sZGZhc3QudjEuRmxvdyKYAQoERmxvdxIvCgxjb252ZXJzYXRpb24YASABKAsyGS5ob2xkZmFzdC52MS5Db252ZXJzYXRpb24SKwoHc2Vlbl9hcxgCIAEoCzIaLmhvbGRmYXN0LnYxLlNvY2tldEFkZHJlc3MSDQoFc3RhdGUYAyABKAkSDQoFZmxhZ3MYBCADKAkSFAoMaWRsZV9zZWNvbmRzGAUgASgNIk4KDFRyYWNlUmVxdWVzdBIqCgZmaWx0ZXIYASABKAsyGi5ob2xkZmFzdC52MS5UcmFmZmljRmlsdGVyEhIKCm9ubHlfZHJvcHMYAiABKAgiXgoNVHJhY2VSZXNwb25zZRInCgZldmVudHMYASADKAsyFy5ob2xkZmFzdC52MS5UcmFjZUV2ZW50EgwKBGxvc3QYAiABKAQSFgoOcGF1c2VkX3NlY29uZHMYAyABKAEiXAoKVHJhY2VFdmVudBIMCgR0aW1lGAEgASgJEg8KB291dGNvbWUYAiABKAkSLwoMY29udmVyc2F0aW9uGAMgASgLMhkuaG9sZGZhc3QudjEuQ29udmVyc2F0aW9uMq8ECg1TdGF0dXNTZXJ2aWNlEkoKCUdldFN0YXR1cxIdLmhvbGRmYXN0LnYxLkdldFN0YXR1c1JlcXVlc3QaHi5ob2xkZmFzdC52MS5HZXRTdGF0dXNSZXNwb25zZRJTCgxMaXN0U2VydmljZXMSIC5ob2xkZmFzdC52MS5MaXN0U2VydmljZXNSZXF1ZXN0GiEuaG9sZGZhc3QudjEuTGlzdFNlcnZpY2VzUmVzcG9uc2USTQoKR2V0U2VydmljZRIeLmhvbGRmYXN0LnYxLkdldFNlcnZpY2VSZXF1ZXN0Gh8uaG9sZGZhc3QudjEuR2V0U2VydmljZVJlc3BvbnNlEkQKB0V4cGxhaW4SGy5ob2xkZmFzdC52MS5FeHBsYWluUmVxdWVzdBocLmhvbGRmYXN0LnYxLkV4cGxhaW5SZXNwb25zZRJYCg1XYXRjaFNlcnZpY2VzEiEuaG9sZGZhc3QudjEuV2F0Y2hTZXJ2aWNlc1JlcXVlc3QaIi5ob2xkZmFzdC52MS5XYXRjaFNlcnZpY2VzUmVzcG9uc2UwARJMCglMaXN0Rmxvd3MSHS5ob2xkZmFzdC52MS5MaXN0Rmxvd3NSZXF1ZXN0Gh4uaG9sZGZhc3QudjEuTGlzdEZsb3dzUmVzcG9uc2UwARJACgVUcmFjZRIZLmhvbGRmYXN0LnYxLlRyYWNlUmVxdWVzdBoaLmhvbGRmYXN0LnYxLlRyYWNlUmVzcG9uc2UwAWIGcHJvdG8z");
+  fileDesc("Chhob2xkZmFzdC92MS9zdGF0dXMucHJvdG8SC2hvbGRmYXN0LnYxIhIKEEdldFN0YXR1c1JlcXVlc3QizQIKEUdldFN0YXR1c1Jlc3BvbnNlEg8KB3ZlcnNpb24YASABKAkSDAoEbm9kZRgCIAEoCRINCgVyZWFkeRgDIAEoCBIQCghwcm9ibGVtcxgEIAMoCRIpCgZzb3VyY2UYBSABKAsyGS5ob2xkZmFzdC52MS5Tb3VyY2VTdGF0dXMSJQoEc3luYxgGIAEoCzIXLmhvbGRmYXN0LnYxLlN5bmNTdGF0dXMSLQoIZGF0YXBhdGgYByABKAsyGy5ob2xkZmFzdC52MS5EYXRhcGF0aFN0YXR1cxIlCgZ0YWJsZXMYCCADKAsyFS5ob2xkZmFzdC52MS5UYWJsZVVzZRIjCgNuYXQYCSABKAsyFi5ob2xkZmFzdC52MS5OYXRTdGF0dXMSKwoHcm9sbG91dBgKIAEoCzIaLmhvbGRmYXN0LnYxLlJvbGxvdXRTdGF0dXMioQEKDVJvbGxvdXRTdGF0dXMSDAoEbW9kZRgBIAEoCRIOCgZ3YW50ZWQYAiABKAkSDgoGcmVhc29uGAMgASgJEhIKCmFncmVlbWVudHMYBCABKAQSFQoNZGlzYWdyZWVtZW50cxgFIAEoBBI3ChRyZWNlbnRfZGlzYWdyZWVtZW50cxgGIAMoCzIZLmhvbGRmYXN0LnYxLkRpc2FncmVlbWVudCI+CgxEaXNhZ3JlZW1lbnQSDwoHc2VydmljZRgBIAEoCRIOCgZyZWFzb24YAiABKAkSDQoFY291bnQYAyABKAQiOwoJTmF0U3RhdHVzEgwKBG1vZGUYASABKAkSDwoHc2V0dGluZxgCIAEoCRIPCgdyZWFzb25zGAMgAygJIpEBCgxTb3VyY2VTdGF0dXMSDAoEa2luZBgBIAEoCRIQCghsb2NhdGlvbhgCIAEoCRIYCgthZ2Vfc2Vjb25kcxgDIAEoAUgAiAEBEg0KBXN0YWxlGAQgASgIEhIKCmxhc3RfZXJyb3IYBSABKAkSFAoMY29tcGxldGVuZXNzGAYgASgJQg4KDF9hZ2Vfc2Vjb25kcyJuCgpTeW5jU3RhdHVzEg0KBXN0YXRlGAEgASgJEhAKCHNlcnZpY2VzGAIgASgNEh4KFnNlcnZpY2VzX3dpdGhfd2FybmluZ3MYAyABKA0SDgoGd3JpdGVzGAQgASgEEg8KB3JlcGFpcnMYBSABKAQi6AEKDkRhdGFwYXRoU3RhdHVzEhAKCGF0dGFjaGVkGAEgASgIEg8KB2Fkb3B0ZWQYAiABKAgSDQoFYnVpbGQYAyABKAkSDgoGbGF5b3V0GAQgASgNEiwKC2F0dGFjaG1lbnRzGAUgAygLMhcuaG9sZGZhc3QudjEuQXR0YWNobWVudBIQCgh3YXJuaW5ncxgGIAMoCRINCgVmbG93cxgHIAEoDRIRCgltYXhfZmxvd3MYCCABKA0SFwoPc2VydmljZV9wYWNrZXRzGAkgASgEEhkKEWZhc3RfcGF0aF9wYWNrZXRzGAogASgEIkAKCkF0dGFjaG1lbnQSDwoHcHJvZ3JhbRgBIAEoCRIRCgltZWNoYW5pc20YAiABKAkSDgoGdGFyZ2V0GAMgASgJIkoKCFRhYmxlVXNlEgwKBG5hbWUYASABKAkSDwoHZW50cmllcxgCIAEoDRIQCghjYXBhY2l0eRgDIAEoDRINCgVsaW1pdBgEIAEoDSKDAgoHU2VydmljZRIMCgRuYW1lGAEgASgJEh8KF2ludGVybmFsX3RyYWZmaWNfcG9saWN5GAIgASgJEh8KF2V4dGVybmFsX3RyYWZmaWNfcG9saWN5GAMgASgJEhgKEGFmZmluaXR5X3NlY29uZHMYBCABKA0SIAoFcG9ydHMYBSADKAsyES5ob2xkZmFzdC52MS5Qb3J0EiYKCHdhcm5pbmdzGAYgAygLMhQuaG9sZGZhc3QudjEuV2FybmluZxIRCglhbGdvcml0aG0YByABKAkSGgoSc2tpcF9kZWFkX2JhY2tlbmRzGAggASgIEhUKDXBvcnRzX29taXR0ZWQYCSABKA0irQEKBFBvcnQSDAoEbmFtZRgBIAEoCRIQCghwcm90b2NvbBgCIAEoCRIOCgZmYW1pbHkYAyABKAkSCgoCaWQYBCABKAkSKAoJZnJvbnRlbmRzGAUgAygLMhUuaG9sZGZhc3QudjEuRnJvbnRlbmQSFQoNc291cmNlX3JhbmdlcxgGIAMoCRIoCgllbmRwb2ludHMYByADKAsyFS5ob2xkZmFzdC52MS5FbmRwb2ludCJICghGcm9udGVuZBIMCgRraW5kGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSDAoEcG9ydBgDIAEoDRIPCgdsb3N0X3RvGAQgASgJIs4BCghFbmRwb2ludBIPCgdhZGRyZXNzGAEgASgJEgwKBHBvcnQYAiABKA0SDAoEbm9kZRgDIAEoCRImCgdjbHVzdGVyGAQgASgLMhUuaG9sZGZhc3QudjEuU3RhbmRpbmcSJAoFbG9jYWwYBSABKAsyFS5ob2xkZmFzdC52MS5TdGFuZGluZxIOCgZ3ZWlnaHQYBiABKA0SDQoFbW92ZXMYByABKAQSGAoLY29ubmVjdGlvbnMYCCABKA1IAIgBAUIOCgxfY29ubmVjdGlvbnMiQQoIU3RhbmRpbmcSEAoIaW5jbHVkZWQYASABKAgSDgoGcmVhc29uGAIgASgJEhMKC3NraXBwZWRfZm9yGAMgASgJIigKB1dhcm5pbmcSDAoEa2luZBgBIAEoCRIPCgdtZXNzYWdlGAIgASgJInwKE0xpc3RTZXJ2aWNlc1JlcXVlc3QSEQoJbmFtZXNwYWNlGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSGgoSb25seV93aXRoX3dhcm5pbmdzGAMgASgIEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJIlcKFExpc3RTZXJ2aWNlc1Jlc3BvbnNlEiYKCHNlcnZpY2VzGAEgAygLMhQuaG9sZGZhc3QudjEuU2VydmljZRIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiLwoRR2V0U2VydmljZVJlcXVlc3QSDAoEbmFtZRgBIAEoCRIMCgRwb3J0GAIgASgJIjsKEkdldFNlcnZpY2VSZXNwb25zZRIlCgdzZXJ2aWNlGAEgASgLMhQuaG9sZGZhc3QudjEuU2VydmljZSIpChRXYXRjaFNlcnZpY2VzUmVxdWVzdBIRCgluYW1lc3BhY2UYASABKAkiTAoVV2F0Y2hTZXJ2aWNlc1Jlc3BvbnNlEgwKBG5hbWUYASABKAkSJQoHc2VydmljZRgCIAEoCzIULmhvbGRmYXN0LnYxLlNlcnZpY2UidgoORXhwbGFpblJlcXVlc3QSDwoHYWRkcmVzcxgBIAEoCRIMCgRwb3J0GAIgASgNEhAKCHByb3RvY29sGAMgASgJEgwKBGZyb20YBCABKAkSDwoHc2VydmljZRgFIAEoCRIUCgxzZXJ2aWNlX3BvcnQYBiABKAkirQEKD0V4cGxhaW5SZXNwb25zZRIPCgd2ZXJkaWN0GAEgASgJEg4KBnJlYXNvbhgCIAEoCRIMCgRmcm9tGAMgASgJEg4KBm9yaWdpbhgEIAEoCRIhCgVtYXRjaBgFIAEoCzISLmhvbGRmYXN0LnYxLk1hdGNoEhMKC2RpZmZlcmVuY2VzGAYgAygJEhAKCG5hdF9tb2RlGAcgASgJEhEKCWZhc3RfcGF0aBgIIAMoCSKpAgoFTWF0Y2gSDwoHc2VydmljZRgBIAEoCRIRCglwb3J0X25hbWUYAiABKAkSJwoIZnJvbnRlbmQYAyABKAsyFS5ob2xkZmFzdC52MS5Gcm9udGVuZBIOCgZwb2xpY3kYBCABKAkSFQoNcG9saWN5X3JlYXNvbhgFIAEoCRISCgptYXNxdWVyYWRlGAYgASgIEhkKEW1hc3F1ZXJhZGVfcmVhc29uGAcgASgJEiYKCWVuZHBvaW50cxgIIAMoCzITLmhvbGRmYXN0LnYxLkNob2ljZRImCgh3YXJuaW5ncxgJIAMoCzIULmhvbGRmYXN0LnYxLldhcm5pbmcSEQoJYWxnb3JpdGhtGAogASgJEhoKEnNraXBfZGVhZF9iYWNrZW5kcxgLIAEoCCLXAQoGQ2hvaWNlEg8KB2FkZHJlc3MYASABKAkSDAoEcG9ydBgCIAEoDRIMCgRub2RlGAMgASgJEicKCHN0YW5kaW5nGAQgASgLMhUuaG9sZGZhc3QudjEuU3RhbmRpbmcSEgoKbWFzcXVlcmFkZRgFIAEoCBIOCgZ3ZWlnaHQYBiABKA0SDQoFbW92ZXMYByABKAQSGAoLY29ubmVjdGlvbnMYCCABKA1IAIgBARIaChJhbnN3ZXJzX21heV9ieXBhc3MYCSABKAhCDgoMX2Nvbm5lY3Rpb25zImQKDVRyYWZmaWNGaWx0ZXISDwoHc2VydmljZRgBIAEoCRIRCgluYW1lc3BhY2UYAiABKAkSEAoIcHJvdG9jb2wYAyABKAkSDwoHYWRkcmVzcxgEIAEoCRIMCgRwb3J0GAUgASgNIi4KDVNvY2tldEFkZHJlc3MSDwoHYWRkcmVzcxgBIAEoCRIMCgRwb3J0GAIgASgNIssBCgxDb252ZXJzYXRpb24SDwoHc2VydmljZRgBIAEoCRIRCglwb3J0X25hbWUYAiABKAkSEAoIcHJvdG9jb2wYAyABKAkSKgoGY2xpZW50GAQgASgLMhouaG9sZGZhc3QudjEuU29ja2V0QWRkcmVzcxIsCghmcm9udGVuZBgFIAEoCzIaLmhvbGRmYXN0LnYxLlNvY2tldEFkZHJlc3MSKwoHYmFja2VuZBgGIAEoCzIaLmhvbGRmYXN0LnYxLlNvY2tldEFkZHJlc3MiPgoQTGlzdEZsb3dzUmVxdWVzdBIqCgZmaWx0ZXIYASABKAsyGi5ob2xkZmFzdC52MS5UcmFmZmljRmlsdGVyIjUKEUxpc3RGbG93c1Jlc3BvbnNlEiAKBWZsb3dzGAEgAygLMhEuaG9sZGZhc3QudjEuRmxvdyKYAQoERmxvdxIvCgxjb252ZXJzYXRpb24YASABKAsyGS5ob2xkZmFzdC52MS5Db252ZXJzYXRpb24SKwoHc2Vlbl9hcxgCIAEoCzIaLmhvbGRmYXN0LnYxLlNvY2tldEFkZHJlc3MSDQoFc3RhdGUYAyABKAkSDQoFZmxhZ3MYBCADKAkSFAoMaWRsZV9zZWNvbmRzGAUgASgNIk4KDFRyYWNlUmVxdWVzdBIqCgZmaWx0ZXIYASABKAsyGi5ob2xkZmFzdC52MS5UcmFmZmljRmlsdGVyEhIKCm9ubHlfZHJvcHMYAiABKAgiXgoNVHJhY2VSZXNwb25zZRInCgZldmVudHMYASADKAsyFy5ob2xkZmFzdC52MS5UcmFjZUV2ZW50EgwKBGxvc3QYAiABKAQSFgoOcGF1c2VkX3NlY29uZHMYAyABKAEiXAoKVHJhY2VFdmVudBIMCgR0aW1lGAEgASgJEg8KB291dGNvbWUYAiABKAkSLwoMY29udmVyc2F0aW9uGAMgASgLMhkuaG9sZGZhc3QudjEuQ29udmVyc2F0aW9uMq8ECg1TdGF0dXNTZXJ2aWNlEkoKCUdldFN0YXR1cxIdLmhvbGRmYXN0LnYxLkdldFN0YXR1c1JlcXVlc3QaHi5ob2xkZmFzdC52MS5HZXRTdGF0dXNSZXNwb25zZRJTCgxMaXN0U2VydmljZXMSIC5ob2xkZmFzdC52MS5MaXN0U2VydmljZXNSZXF1ZXN0GiEuaG9sZGZhc3QudjEuTGlzdFNlcnZpY2VzUmVzcG9uc2USTQoKR2V0U2VydmljZRIeLmhvbGRmYXN0LnYxLkdldFNlcnZpY2VSZXF1ZXN0Gh8uaG9sZGZhc3QudjEuR2V0U2VydmljZVJlc3BvbnNlEkQKB0V4cGxhaW4SGy5ob2xkZmFzdC52MS5FeHBsYWluUmVxdWVzdBocLmhvbGRmYXN0LnYxLkV4cGxhaW5SZXNwb25zZRJYCg1XYXRjaFNlcnZpY2VzEiEuaG9sZGZhc3QudjEuV2F0Y2hTZXJ2aWNlc1JlcXVlc3QaIi5ob2xkZmFzdC52MS5XYXRjaFNlcnZpY2VzUmVzcG9uc2UwARJMCglMaXN0Rmxvd3MSHS5ob2xkZmFzdC52MS5MaXN0Rmxvd3NSZXF1ZXN0Gh4uaG9sZGZhc3QudjEuTGlzdEZsb3dzUmVzcG9uc2UwARJACgVUcmFjZRIZLmhvbGRmYXN0LnYxLlRyYWNlUmVxdWVzdBoaLmhvbGRmYXN0LnYxLlRyYWNlUmVzcG9uc2UwAWIGcHJvdG8z");
 
 /**
  * @generated from message holdfast.v1.GetStatusRequest
@@ -82,6 +82,11 @@ export type GetStatusResponse = Message<"holdfast.v1.GetStatusResponse"> & {
    * @generated from field: holdfast.v1.NatStatus nat = 9;
    */
   nat?: NatStatus | undefined;
+
+  /**
+   * @generated from field: holdfast.v1.RolloutStatus rollout = 10;
+   */
+  rollout?: RolloutStatus | undefined;
 };
 
 /**
@@ -90,6 +95,87 @@ export type GetStatusResponse = Message<"holdfast.v1.GetStatusResponse"> & {
  */
 export const GetStatusResponseSchema: GenMessage<GetStatusResponse> = /*@__PURE__*/
   messageDesc(file_holdfast_v1_status, 1);
+
+/**
+ * @generated from message holdfast.v1.RolloutStatus
+ */
+export type RolloutStatus = Message<"holdfast.v1.RolloutStatus"> & {
+  /**
+   * "active", "shadow" or "off".
+   *
+   * @generated from field: string mode = 1;
+   */
+  mode: string;
+
+  /**
+   * What the Node's label or --default-mode asks for.
+   *
+   * @generated from field: string wanted = 2;
+   */
+  wanted: string;
+
+  /**
+   * Why the node is not in that mode, or why its label is ignored.
+   *
+   * @generated from field: string reason = 3;
+   */
+  reason: string;
+
+  /**
+   * kube-proxy's connections that shadow mode has judged since the agent started.
+   *
+   * @generated from field: uint64 agreements = 4;
+   */
+  agreements: bigint;
+
+  /**
+   * @generated from field: uint64 disagreements = 5;
+   */
+  disagreements: bigint;
+
+  /**
+   * One for each Service, the latest first, and at most 100.
+   *
+   * @generated from field: repeated holdfast.v1.Disagreement recent_disagreements = 6;
+   */
+  recentDisagreements: Disagreement[];
+};
+
+/**
+ * Describes the message holdfast.v1.RolloutStatus.
+ * Use `create(RolloutStatusSchema)` to create a new message.
+ */
+export const RolloutStatusSchema: GenMessage<RolloutStatus> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 2);
+
+/**
+ * @generated from message holdfast.v1.Disagreement
+ */
+export type Disagreement = Message<"holdfast.v1.Disagreement"> & {
+  /**
+   * "namespace/name".
+   *
+   * @generated from field: string service = 1;
+   */
+  service: string;
+
+  /**
+   * @generated from field: string reason = 2;
+   */
+  reason: string;
+
+  /**
+   * @generated from field: uint64 count = 3;
+   */
+  count: bigint;
+};
+
+/**
+ * Describes the message holdfast.v1.Disagreement.
+ * Use `create(DisagreementSchema)` to create a new message.
+ */
+export const DisagreementSchema: GenMessage<Disagreement> = /*@__PURE__*/
+  messageDesc(file_holdfast_v1_status, 3);
 
 /**
  * @generated from message holdfast.v1.NatStatus
@@ -122,7 +208,7 @@ export type NatStatus = Message<"holdfast.v1.NatStatus"> & {
  * Use `create(NatStatusSchema)` to create a new message.
  */
 export const NatStatusSchema: GenMessage<NatStatus> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 2);
+  messageDesc(file_holdfast_v1_status, 4);
 
 /**
  * @generated from message holdfast.v1.SourceStatus
@@ -172,7 +258,7 @@ export type SourceStatus = Message<"holdfast.v1.SourceStatus"> & {
  * Use `create(SourceStatusSchema)` to create a new message.
  */
 export const SourceStatusSchema: GenMessage<SourceStatus> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 3);
+  messageDesc(file_holdfast_v1_status, 5);
 
 /**
  * @generated from message holdfast.v1.SyncStatus
@@ -215,7 +301,7 @@ export type SyncStatus = Message<"holdfast.v1.SyncStatus"> & {
  * Use `create(SyncStatusSchema)` to create a new message.
  */
 export const SyncStatusSchema: GenMessage<SyncStatus> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 4);
+  messageDesc(file_holdfast_v1_status, 6);
 
 /**
  * @generated from message holdfast.v1.DatapathStatus
@@ -287,7 +373,7 @@ export type DatapathStatus = Message<"holdfast.v1.DatapathStatus"> & {
  * Use `create(DatapathStatusSchema)` to create a new message.
  */
 export const DatapathStatusSchema: GenMessage<DatapathStatus> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 5);
+  messageDesc(file_holdfast_v1_status, 7);
 
 /**
  * @generated from message holdfast.v1.Attachment
@@ -318,7 +404,7 @@ export type Attachment = Message<"holdfast.v1.Attachment"> & {
  * Use `create(AttachmentSchema)` to create a new message.
  */
 export const AttachmentSchema: GenMessage<Attachment> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 6);
+  messageDesc(file_holdfast_v1_status, 8);
 
 /**
  * @generated from message holdfast.v1.TableUse
@@ -352,7 +438,7 @@ export type TableUse = Message<"holdfast.v1.TableUse"> & {
  * Use `create(TableUseSchema)` to create a new message.
  */
 export const TableUseSchema: GenMessage<TableUse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 7);
+  messageDesc(file_holdfast_v1_status, 9);
 
 /**
  * A Service as this node serves it.
@@ -422,7 +508,7 @@ export type Service = Message<"holdfast.v1.Service"> & {
  * Use `create(ServiceSchema)` to create a new message.
  */
 export const ServiceSchema: GenMessage<Service> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 8);
+  messageDesc(file_holdfast_v1_status, 10);
 
 /**
  * @generated from message holdfast.v1.Port
@@ -475,7 +561,7 @@ export type Port = Message<"holdfast.v1.Port"> & {
  * Use `create(PortSchema)` to create a new message.
  */
 export const PortSchema: GenMessage<Port> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 9);
+  messageDesc(file_holdfast_v1_status, 11);
 
 /**
  * @generated from message holdfast.v1.Frontend
@@ -513,7 +599,7 @@ export type Frontend = Message<"holdfast.v1.Frontend"> & {
  * Use `create(FrontendSchema)` to create a new message.
  */
 export const FrontendSchema: GenMessage<Frontend> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 10);
+  messageDesc(file_holdfast_v1_status, 12);
 
 /**
  * @generated from message holdfast.v1.Endpoint
@@ -573,7 +659,7 @@ export type Endpoint = Message<"holdfast.v1.Endpoint"> & {
  * Use `create(EndpointSchema)` to create a new message.
  */
 export const EndpointSchema: GenMessage<Endpoint> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 11);
+  messageDesc(file_holdfast_v1_status, 13);
 
 /**
  * Whether an endpoint takes new connections.
@@ -605,7 +691,7 @@ export type Standing = Message<"holdfast.v1.Standing"> & {
  * Use `create(StandingSchema)` to create a new message.
  */
 export const StandingSchema: GenMessage<Standing> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 12);
+  messageDesc(file_holdfast_v1_status, 14);
 
 /**
  * @generated from message holdfast.v1.Warning
@@ -630,7 +716,7 @@ export type Warning = Message<"holdfast.v1.Warning"> & {
  * Use `create(WarningSchema)` to create a new message.
  */
 export const WarningSchema: GenMessage<Warning> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 13);
+  messageDesc(file_holdfast_v1_status, 15);
 
 /**
  * @generated from message holdfast.v1.ListServicesRequest
@@ -673,7 +759,7 @@ export type ListServicesRequest = Message<"holdfast.v1.ListServicesRequest"> & {
  * Use `create(ListServicesRequestSchema)` to create a new message.
  */
 export const ListServicesRequestSchema: GenMessage<ListServicesRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 14);
+  messageDesc(file_holdfast_v1_status, 16);
 
 /**
  * @generated from message holdfast.v1.ListServicesResponse
@@ -697,7 +783,7 @@ export type ListServicesResponse = Message<"holdfast.v1.ListServicesResponse"> &
  * Use `create(ListServicesResponseSchema)` to create a new message.
  */
 export const ListServicesResponseSchema: GenMessage<ListServicesResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 15);
+  messageDesc(file_holdfast_v1_status, 17);
 
 /**
  * @generated from message holdfast.v1.GetServiceRequest
@@ -723,7 +809,7 @@ export type GetServiceRequest = Message<"holdfast.v1.GetServiceRequest"> & {
  * Use `create(GetServiceRequestSchema)` to create a new message.
  */
 export const GetServiceRequestSchema: GenMessage<GetServiceRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 16);
+  messageDesc(file_holdfast_v1_status, 18);
 
 /**
  * @generated from message holdfast.v1.GetServiceResponse
@@ -740,7 +826,7 @@ export type GetServiceResponse = Message<"holdfast.v1.GetServiceResponse"> & {
  * Use `create(GetServiceResponseSchema)` to create a new message.
  */
 export const GetServiceResponseSchema: GenMessage<GetServiceResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 17);
+  messageDesc(file_holdfast_v1_status, 19);
 
 /**
  * @generated from message holdfast.v1.WatchServicesRequest
@@ -757,7 +843,7 @@ export type WatchServicesRequest = Message<"holdfast.v1.WatchServicesRequest"> &
  * Use `create(WatchServicesRequestSchema)` to create a new message.
  */
 export const WatchServicesRequestSchema: GenMessage<WatchServicesRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 18);
+  messageDesc(file_holdfast_v1_status, 20);
 
 /**
  * The first response is empty, and says that the watch has begun.
@@ -783,7 +869,7 @@ export type WatchServicesResponse = Message<"holdfast.v1.WatchServicesResponse">
  * Use `create(WatchServicesResponseSchema)` to create a new message.
  */
 export const WatchServicesResponseSchema: GenMessage<WatchServicesResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 19);
+  messageDesc(file_holdfast_v1_status, 21);
 
 /**
  * @generated from message holdfast.v1.ExplainRequest
@@ -834,7 +920,7 @@ export type ExplainRequest = Message<"holdfast.v1.ExplainRequest"> & {
  * Use `create(ExplainRequestSchema)` to create a new message.
  */
 export const ExplainRequestSchema: GenMessage<ExplainRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 20);
+  messageDesc(file_holdfast_v1_status, 22);
 
 /**
  * @generated from message holdfast.v1.ExplainResponse
@@ -898,7 +984,7 @@ export type ExplainResponse = Message<"holdfast.v1.ExplainResponse"> & {
  * Use `create(ExplainResponseSchema)` to create a new message.
  */
 export const ExplainResponseSchema: GenMessage<ExplainResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 21);
+  messageDesc(file_holdfast_v1_status, 23);
 
 /**
  * @generated from message holdfast.v1.Match
@@ -971,7 +1057,7 @@ export type Match = Message<"holdfast.v1.Match"> & {
  * Use `create(MatchSchema)` to create a new message.
  */
 export const MatchSchema: GenMessage<Match> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 22);
+  messageDesc(file_holdfast_v1_status, 24);
 
 /**
  * @generated from message holdfast.v1.Choice
@@ -1036,7 +1122,7 @@ export type Choice = Message<"holdfast.v1.Choice"> & {
  * Use `create(ChoiceSchema)` to create a new message.
  */
 export const ChoiceSchema: GenMessage<Choice> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 23);
+  messageDesc(file_holdfast_v1_status, 25);
 
 /**
  * Each field that is set must match.
@@ -1079,7 +1165,7 @@ export type TrafficFilter = Message<"holdfast.v1.TrafficFilter"> & {
  * Use `create(TrafficFilterSchema)` to create a new message.
  */
 export const TrafficFilterSchema: GenMessage<TrafficFilter> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 24);
+  messageDesc(file_holdfast_v1_status, 26);
 
 /**
  * @generated from message holdfast.v1.SocketAddress
@@ -1101,7 +1187,7 @@ export type SocketAddress = Message<"holdfast.v1.SocketAddress"> & {
  * Use `create(SocketAddressSchema)` to create a new message.
  */
 export const SocketAddressSchema: GenMessage<SocketAddress> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 25);
+  messageDesc(file_holdfast_v1_status, 27);
 
 /**
  * @generated from message holdfast.v1.Conversation
@@ -1147,7 +1233,7 @@ export type Conversation = Message<"holdfast.v1.Conversation"> & {
  * Use `create(ConversationSchema)` to create a new message.
  */
 export const ConversationSchema: GenMessage<Conversation> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 26);
+  messageDesc(file_holdfast_v1_status, 28);
 
 /**
  * @generated from message holdfast.v1.ListFlowsRequest
@@ -1164,7 +1250,7 @@ export type ListFlowsRequest = Message<"holdfast.v1.ListFlowsRequest"> & {
  * Use `create(ListFlowsRequestSchema)` to create a new message.
  */
 export const ListFlowsRequestSchema: GenMessage<ListFlowsRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 27);
+  messageDesc(file_holdfast_v1_status, 29);
 
 /**
  * @generated from message holdfast.v1.ListFlowsResponse
@@ -1181,7 +1267,7 @@ export type ListFlowsResponse = Message<"holdfast.v1.ListFlowsResponse"> & {
  * Use `create(ListFlowsResponseSchema)` to create a new message.
  */
 export const ListFlowsResponseSchema: GenMessage<ListFlowsResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 28);
+  messageDesc(file_holdfast_v1_status, 30);
 
 /**
  * @generated from message holdfast.v1.Flow
@@ -1222,7 +1308,7 @@ export type Flow = Message<"holdfast.v1.Flow"> & {
  * Use `create(FlowSchema)` to create a new message.
  */
 export const FlowSchema: GenMessage<Flow> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 29);
+  messageDesc(file_holdfast_v1_status, 31);
 
 /**
  * @generated from message holdfast.v1.TraceRequest
@@ -1244,7 +1330,7 @@ export type TraceRequest = Message<"holdfast.v1.TraceRequest"> & {
  * Use `create(TraceRequestSchema)` to create a new message.
  */
 export const TraceRequestSchema: GenMessage<TraceRequest> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 30);
+  messageDesc(file_holdfast_v1_status, 32);
 
 /**
  * The first response is empty, and says that tracing is on.
@@ -1277,7 +1363,7 @@ export type TraceResponse = Message<"holdfast.v1.TraceResponse"> & {
  * Use `create(TraceResponseSchema)` to create a new message.
  */
 export const TraceResponseSchema: GenMessage<TraceResponse> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 31);
+  messageDesc(file_holdfast_v1_status, 33);
 
 /**
  * @generated from message holdfast.v1.TraceEvent
@@ -1308,7 +1394,7 @@ export type TraceEvent = Message<"holdfast.v1.TraceEvent"> & {
  * Use `create(TraceEventSchema)` to create a new message.
  */
 export const TraceEventSchema: GenMessage<TraceEvent> = /*@__PURE__*/
-  messageDesc(file_holdfast_v1_status, 32);
+  messageDesc(file_holdfast_v1_status, 34);
 
 /**
  * @generated from service holdfast.v1.StatusService

@@ -1,12 +1,20 @@
 // What the datapath knows of the node, read from the same maps that it reads.
-import type { Tables } from '../datapath/maps/table.ts';
-import { AddressFlags, Detector, SettingsFlags } from '../datapath/maps/layout.gen.ts';
-import type { MasqueradeSettings, Origin } from '../model/verdict.ts';
-import { type Address, addressBytes, FAMILIES, type Family, readAddress } from '../net/address.ts';
-import { type Cidr, cidrContains } from '../net/cidr.ts';
+import type { Tables } from '../maps/table.ts';
+import { AddressFlags, Detector, SettingsFlags } from '../maps/layout.gen.ts';
+import type { MasqueradeSettings, Origin } from '../../model/verdict.ts';
+import {
+  type Address,
+  addressBytes,
+  FAMILIES,
+  type Family,
+  readAddress,
+} from '../../net/address.ts';
+import { type Cidr, cidrContains } from '../../net/cidr.ts';
 
 export interface NodeFacts extends MasqueradeSettings {
   readonly address: Address | undefined;
+  /** Then an address alone cannot say whether a client is a pod. */
+  readonly tellsPodsByDevice: boolean;
   isOwn(address: Address): boolean;
   originOf(client: Address): Origin;
   /** Neither the node nor one of its pods, as far as an address can tell. */
@@ -39,6 +47,7 @@ export function readNodeFacts(
     address: own && isOwn(own.node) ? own.node : undefined,
     masqueradeAll: isSet(SettingsFlags.MASQUERADE_ALL),
     hasDetector: own !== undefined && own.detector !== Detector.NONE,
+    tellsPodsByDevice: own?.detector === Detector.DEVICE,
     isOwn,
     originOf: (client) => (isOwn(client) ? 'node' : isPod(client) ? 'pod' : 'outside'),
     isElsewhere: (client) =>

@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// Stale tables must not shadow a live kube-proxy. If no agent has found them up to date for a
+// while, and kube-proxy is listening on its two ports, new connections are left to it. With no
+// kube-proxy, the tables serve for ever.
+#pragma once
+
+#include "tuple.h"
+
+#define STALE_AFTER (30 * SECOND)
+#define RECHECK_AFTER (100 * MILLISECOND)
+// kube-proxy opens its ports before it has written its rules.
+#define START_UP_TIME (10 * SECOND)
+
+struct failover_state {
+  instant checked_at;
+  // When kube-proxy was last looked for and not found.
+  instant absent_at;
+  __u64 is_yielding;
+};
+
+MAP(failover_state, ARRAY, __u32, struct failover_state, 1, 0);
+
+// Known flows go on, and new ones are left to another proxy.
+INLINE bool is_draining(void) {
+  const struct failover_state *state = array_element(&failover_state, 0);
+  return is_enabled(SETTINGS_DRAINING) || (state && state->is_yielding);
+}
+
+static __noinline bool is_listening(void *context, const struct listener *listener) {
+  struct bpf_sock_tuple wanted = {};
+  __u32 size = sizeof(wanted.ipv6);
+  if (is_ipv4(&listener->address)) {
+    size = sizeof(wanted.ipv4);
+    wanted.ipv4.saddr = wanted.ipv4.daddr = listener->address.words[3];
+    wanted.ipv4.dport = listener->port;
+  } else {
+    __builtin_memcpy(wanted.ipv6.daddr, &listener->address, sizeof(struct address));
+    wanted.ipv6.dport = listener->port;
+  }
+  struct bpf_sock *socket = bpf_sk_lookup_tcp(context, &wanted, size, BPF_F_CURRENT_NETNS, 0);
+  if (!socket)
+    return false;
+  bpf_sk_release(socket);
+  return true;
+}
+
+// An agent that is frozen, or cut off from the API server, still holds the ports that it held.
+INLINE bool has_other_listener(void *context, const struct listener candidates[2],
+                               bool agent_lives) {
+  for (int i = 0; i < 2; i++)
+    if (!(agent_lives && candidates[i].is_agents) && is_listening(context, &candidates[i]))
+      return true;
+  return false;
+}
+
+// Call it before a connection may be opened. `context` must be in the node's network namespace.
+INLINE void check_failover(void *context) {
+  const struct failover *known = array_element(&failover, 0);
+  struct failover_state *state = array_element(&failover_state, 0);
+  if (!known || !state)
+    return;
+  if (!known->up_to_date_at || !older_than(known->up_to_date_at, STALE_AFTER)) {
+    if (state->is_yielding)
+      state->is_yielding = false;
+    return;
+  }
+  if (!older_than(state->checked_at, RECHECK_AFTER))
+    return;
+
+  state->checked_at = now();
+  bool agent_lives = is_listening(context, &known->agent);
+  if (!has_other_listener(context, known->healthz, agent_lives) ||
+      !has_other_listener(context, known->metrics, agent_lives))
+    state->absent_at = state->checked_at;
+  state->is_yielding = older_than(state->absent_at, START_UP_TIME);
+}
