@@ -2,7 +2,7 @@ import { Network } from '../datapath/attach/network.ts';
 import { addon } from '../datapath/bpf/addon.ts';
 import { BPF_TCX, openAttachments } from '../datapath/attach/attachment.ts';
 import { PinFolder } from '../datapath/bpf/pins.ts';
-import { kernelIsAtLeast } from '../datapath/loader/preflight.ts';
+import { hasTcx } from '../datapath/loader/preflight.ts';
 import { DIRECTIONS, otherFilters } from '../datapath/netlink/clsact.ts';
 import { listAddresses, listInterfaces } from '../datapath/netlink/interfaces.ts';
 import { type Finding, ok, warning } from './finding.ts';
@@ -27,9 +27,7 @@ export async function checkOtherPrograms(bpfRoot: string): Promise<Finding[]> {
 
   for (const { index, name } of network.interfaces.filter((device) => network.isEdge(device))) {
     for (const direction of DIRECTIONS) {
-      const linked = kernelIsAtLeast(6, 6)
-        ? await addon.attachedPrograms(index, BPF_TCX[direction])
-        : [];
+      const linked = hasTcx() ? await addon.attachedPrograms(index, BPF_TCX[direction]) : [];
       const filters = await otherFilters(index, direction);
       if (filters > 0 || linked.some((id) => !own.has(id))) shared.push(`${name} ${direction}`);
       if (direction === 'ingress' && linked.findIndex((id) => own.has(id)) > 0)

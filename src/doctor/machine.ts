@@ -5,10 +5,12 @@ import { join } from 'node:path';
 import { counted } from '../counted.ts';
 import { builtFile } from '../datapath/bpf/addon.ts';
 import { BpfObject, closeObject } from '../datapath/bpf/object.ts';
+import { conntrackSupport } from '../datapath/loader/kernel-features.ts';
 import { loadGeneration } from '../datapath/loader/load.ts';
 import {
   findCgroup,
-  kernelIsAtLeast,
+  hasTcx,
+  isBareMountPoint,
   requireBpffs,
   requireKernel,
   requirePrivileges,
@@ -21,21 +23,44 @@ const TRIAL_FLOWS = 1024;
 
 export function checkKernel(): Finding[] {
   requireKernel();
-  if (!existsSync('/sys/kernel/btf/vmlinux')) {
-    return [
-      failure(
-        `Linux ${release()} has no BTF`,
-        'use a kernel built with CONFIG_DEBUG_INFO_BTF=y, and mount /sys',
-      ),
-    ];
+  const hooks = hasTcx()
+    ? ok(`Linux ${release()}, with BTF and tcx`)
+    : warning(
+        `Linux ${release()} has no tcx, so Holdfast uses clsact, which the CNI bandwidth plugin cannot share`,
+        'if you use that plugin, upgrade to Linux 6.6',
+      );
+  return [hooks, ...checkConntrack()];
+}
+
+function checkConntrack(): Finding[] {
+  const support = conntrackSupport();
+  const effect =
+    'so Holdfast cannot see the connections that kube-proxy made, and would break them';
+  switch (support.state) {
+    case 'usable':
+      return [];
+    case 'not-loaded':
+      return [
+        warning(
+          'the nf_conntrack module is not loaded, so its BTF was not checked',
+          'run "modprobe nf_conntrack", and then doctor again',
+        ),
+      ];
+    case 'no-module-btf':
+      return [
+        warning(
+          `the nf_conntrack module has no BTF, ${effect}`,
+          'use a kernel built with CONFIG_DEBUG_INFO_BTF_MODULES=y, or drain the node first',
+        ),
+      ];
+    case 'no-kfuncs':
+      return [
+        warning(
+          `conntrack lacks ${support.missing.join(', ')} (Linux 6.0), ${effect}`,
+          'upgrade the kernel, or drain the node first',
+        ),
+      ];
   }
-  if (kernelIsAtLeast(6, 6)) return [ok(`Linux ${release()}, with BTF and tcx`)];
-  return [
-    warning(
-      `Linux ${release()} has no tcx, so Holdfast uses clsact, which the CNI bandwidth plugin cannot share`,
-      'if you use that plugin, upgrade to Linux 6.6',
-    ),
-  ];
 }
 
 export function checkPrivileges(): Finding[] {
@@ -44,6 +69,10 @@ export function checkPrivileges(): Finding[] {
 }
 
 export function checkBpffs(bpfRoot: string): Finding[] {
+  if (isBareMountPoint(bpfRoot)) {
+    const fix = `the shipped pod mounts one; without it, run "mount -t bpf bpf ${bpfRoot}"`;
+    return [warning(`no BPF file system is mounted at ${bpfRoot}`, fix)];
+  }
   requireBpffs(bpfRoot);
   return [ok(`${bpfRoot} is a BPF file system`)];
 }

@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
-import { readdirSync } from 'node:fs';
+import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
 import { test } from 'node:test';
 import { Lab, scratchDirectory } from '../lab/index.ts';
 import { snapshotOf } from '../lab/pins.ts';
@@ -56,9 +57,38 @@ test('a folder that is no BPF file system is left empty', async () => {
   assert.deepEqual(readdirSync(folder), []);
 });
 
-test('an old kernel is refused', async () => {
-  const wrapper = ['setarch', '--uname-2.6'];
-  assert.match(await refusal({ wrapper }), /^4 holdfast: Linux 2\.6\S+ is too old: .* needs 6\.1/);
+/** Runs a command where the kernel's BTF lacks these functions, after a shell command. */
+function kernelWithout(names, setUp = 'true') {
+  const btf = readFileSync('/sys/kernel/btf/vmlinux');
+  for (const name of names) {
+    const at = btf.indexOf(`\0${name}\0`);
+    if (at >= 0) btf.write('X', at + 1);
+  }
+  const folder = scratchDirectory('btf');
+  writeFileSync(join(folder, 'vmlinux'), btf);
+  const script = `mount --bind "$0" /sys/kernel/btf; ${setUp}; exec "$@"`;
+  return ['unshare', '--mount', 'sh', '-ec', script, folder];
+}
+
+async function doctorSays(check, wrapper) {
+  const command = [...node.holdfast.program, 'doctor', '--json', `--cgroup-root=${node.cgroup}`];
+  const { stdout } = await node.attempt([...wrapper, ...command]);
+  return JSON.parse(stdout)
+    .flatMap((each) => (each.check === check ? `${each.status} ${each.detail}` : []))
+    .join('\n');
+}
+
+test('a kernel is judged by its features, and each that it lacks is named', async () => {
+  const wrapper = kernelWithout(['bpf_loop', 'bpf_timer_init']);
+  assert.match(await refusal({ wrapper }), /^4 holdfast: Linux \S+ lacks the bpf_loop.*BPF timers/);
+  assert.match(await doctorSays('kernel', ['setarch', '--uname-2.6']), /^(ok|warn) Linux 2\.6/);
+});
+
+test('doctor names a lack of tcx, and of module BTF', async () => {
+  const asModule = `mount -t tmpfs tmpfs /sys/module; mkdir /sys/module/nf_conntrack
+    touch /sys/module/nf_conntrack/initstate`;
+  const wrapper = kernelWithout(['tcx_link_attach', 'bpf_skb_ct_lookup'], asModule);
+  assert.match(await doctorSays('kernel', wrapper), /no tcx.*\nwarn .*module has no BTF/);
 });
 
 test('a --cgroup-root that is no cgroup is refused', async () => {

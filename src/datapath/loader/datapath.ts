@@ -107,7 +107,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
     preflight.requirePrivileges();
     preflight.requireBpffs(config.bpfRoot);
     const cgroup = preflight.findCgroup(config.cgroupRoot);
-    const hasTcx = preflight.kernelIsAtLeast(6, 6) && !process.env.HOLDFAST_FORCE_CLSACT;
+    const hasTcx = preflight.hasTcx() && !process.env.HOLDFAST_FORCE_CLSACT;
     const hooks = { tc: hasTcx ? 'tcx' : 'clsact', xdp: config.xdp, cgroup } as const;
 
     const folder = new PinFolder(config.bpfRoot);

@@ -2,26 +2,26 @@
 import { readFileSync, statfsSync, statSync } from 'node:fs';
 import { release } from 'node:os';
 import { hasErrno, HoldfastError } from '../../errors.ts';
+import { kernelFeatures } from './kernel-features.ts';
 
 const BPF_FS_MAGIC = 0xcafe4a11;
+const SYSFS_MAGIC = 0x62656572;
 const CGROUP2_SUPER_MAGIC = 0x63677270;
 const CAPABILITIES = { NET_ADMIN: 12n, SYS_ADMIN: 21n, PERFMON: 38n, BPF: 39n };
 
 export const PRIVILEGE_ADVICE =
   'Run it as root, in a privileged container or one with CAP_SYS_ADMIN and CAP_NET_ADMIN.';
 
-export function kernelIsAtLeast(major: number, minor: number): boolean {
-  const [ownMajor = 0, ownMinor = 0] = release()
-    .split('.', 2)
-    .map((part) => parseInt(part));
-  return ownMajor > major || (ownMajor === major && ownMinor >= minor);
+export function hasTcx(): boolean {
+  return kernelFeatures().tcx;
 }
 
 export function requireKernel(): void {
-  if (kernelIsAtLeast(6, 1)) return;
+  const { missing } = kernelFeatures();
+  if (missing.length === 0) return;
   throw new HoldfastError(
     'environment',
-    `Linux ${release()} is too old: Holdfast needs 6.1 or later. ` +
+    `Linux ${release()} lacks ${missing.join(', ')}. ` +
       'Upgrade the kernel, or keep kube-proxy on this node.',
   );
 }
@@ -47,6 +47,11 @@ export function requireBpffs(bpfRoot: string): void {
     `${bpfRoot} is not a BPF file system. Mount one on the host with ` +
       `"mount -t bpf bpf ${bpfRoot}", or name one with --bpf-root.`,
   );
+}
+
+/** Whether this is the empty folder that the kernel offers for a BPF file system. */
+export function isBareMountPoint(bpfRoot: string): boolean {
+  return fileSystemOf(bpfRoot) === SYSFS_MAGIC;
 }
 
 /** Finds the cgroup whose sockets are the node's. */

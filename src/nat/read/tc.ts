@@ -6,7 +6,7 @@ import type { Interface, Network } from '../../datapath/attach/network.ts';
 import { addon } from '../../datapath/bpf/addon.ts';
 import { namesIn, PinFolder } from '../../datapath/bpf/pins.ts';
 import { Program } from '../../datapath/bpf/program.ts';
-import { kernelIsAtLeast } from '../../datapath/loader/preflight.ts';
+import { hasTcx } from '../../datapath/loader/preflight.ts';
 import { encode, s32, struct, u32 } from '../../datapath/maps/codec.ts';
 import { type Direction, DIRECTIONS } from '../../datapath/netlink/clsact.ts';
 import { Attributes } from '../../datapath/netlink/message.ts';
@@ -91,7 +91,7 @@ export class TcxPrograms {
   }
 
   async read(devices: readonly Interface[]): Promise<Dependency[]> {
-    if (devices.length === 0 || !kernelIsAtLeast(6, 6)) return [];
+    if (devices.length === 0 || !hasTcx()) return [];
     let attached = await attachedTo(devices);
     if (attached.some(({ id }) => !this.#isOurs.has(id))) {
       // Asked on both sides of a second look, so that an upgrade in between cannot mislead.
