@@ -7,10 +7,11 @@ import { test } from 'node:test';
 import { tuneKernel } from '../../src/config/kernel-tuning.ts';
 import { mergeOptions, toAgentConfig } from '../../src/config/resolve.ts';
 import { log } from '../../src/log.ts';
+import { waitFor } from '../lab/wait.ts';
 
 const FILES = {
   max: 'proc/sys/net/netfilter/nf_conntrack_max',
-  buckets: 'sys/module/nf_conntrack/parameters/hashsize',
+  buckets: 'proc/sys/net/netfilter/nf_conntrack_buckets',
   established: 'proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established',
   closeWait: 'proc/sys/net/netfilter/nf_conntrack_tcp_timeout_close_wait',
   udp: 'proc/sys/net/netfilter/nf_conntrack_udp_timeout',
@@ -20,17 +21,30 @@ const FILES = {
 const BEFORE = { max: 1000, buckets: 250, established: 432000, closeWait: 60, udp: 30, oom: 7 };
 const LARGE_TABLE = { 'conntrack-max-per-core': 1, 'conntrack-min': 400_000 };
 
-async function tune(t, flags, before) {
+function machine(t) {
   const root = mkdtempSync(join(tmpdir(), 'holdfast-tuning-'));
   t.after(() => rmSync(root, { recursive: true }));
-  for (const [name, value] of Object.entries(before)) {
-    mkdirSync(dirname(join(root, FILES[name])), { recursive: true });
-    writeFileSync(join(root, FILES[name]), `${value}\n`);
-  }
-  const { kernelTuning } = toAgentConfig(mergeOptions(flags, undefined).options, { hostname: 'a' });
-  await tuneKernel(kernelTuning, root);
-  const read = (name) => Number(readFileSync(join(root, FILES[name]), 'utf8'));
-  return Object.fromEntries(Object.keys(before).map((name) => [name, read(name)]));
+  const file = (name) => join(root, FILES[name]);
+  return {
+    write(values) {
+      for (const [name, value] of Object.entries(values)) {
+        mkdirSync(dirname(file(name)), { recursive: true });
+        writeFileSync(file(name), `${value}\n`);
+      }
+    },
+    read: (name) => Number(readFileSync(file(name), 'utf8')),
+    tune(flags) {
+      const config = toAgentConfig(mergeOptions(flags, undefined).options, { hostname: 'a' });
+      return tuneKernel(config.kernelTuning, root);
+    },
+  };
+}
+
+async function tune(t, flags, before) {
+  const node = machine(t);
+  node.write(before);
+  await node.tune(flags);
+  return Object.fromEntries(Object.keys(before).map((name) => [name, node.read(name)]));
 }
 
 test("makes kube-proxy's settings", async (t) => {
@@ -57,8 +71,9 @@ test('zero leaves a setting alone, and a larger table is not shrunk', async (t) 
 
 test('what cannot be set gives one warning, and the rest is set', async (t) => {
   const warn = t.mock.method(log, 'warn', () => {});
-  assert.deepEqual(await tune(t, LARGE_TABLE, { buckets: 250, oom: 0 }), {
-    buckets: 250,
+  assert.deepEqual(await tune(t, LARGE_TABLE, { max: 1, closeWait: 60, oom: 0 }), {
+    max: 400_000,
+    closeWait: 3600,
     oom: -999,
   });
   assert.equal(warn.mock.callCount(), 1);
@@ -70,4 +85,19 @@ test("in a container, the host's settings are used if they are mounted", async (
     max: 1,
     hostMax: 400_000,
   });
+});
+
+test('the hash table grows under a limit that was high enough already', async (t) => {
+  assert.equal((await tune(t, LARGE_TABLE, { ...BEFORE, max: 400_000 })).buckets, 100_000);
+});
+
+test('the settings are made when the module is loaded later, with no warning', async (t) => {
+  const warn = t.mock.method(log, 'warn', () => {});
+  const node = machine(t);
+  node.write({ oom: 0 });
+  await node.tune(LARGE_TABLE);
+  node.write(BEFORE);
+  const names = ['max', 'buckets', 'established', 'closeWait'];
+  await waitFor('the settings', () => `${names.map(node.read)}` === '400000,100000,86400,3600');
+  assert.equal(warn.mock.callCount(), 0);
 });
