@@ -10,7 +10,7 @@ import { Network } from '../attach/network.ts';
 import { NodeMap } from '../attach/node-map.ts';
 import { addon, type Stop } from '../bpf/addon.ts';
 import type { LoadedObject } from '../bpf/object.ts';
-import { kernelIsAtLeast } from '../loader/preflight.ts';
+import { kernelFeatures } from '../loader/kernel-features.ts';
 import { SerialQueue } from '../loader/serial-queue.ts';
 import { FastMode, type FastSettings } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
@@ -129,10 +129,10 @@ export class FastPath {
       survey: await surveyNode(),
     };
     const foreignPrograms = await readForeignPrograms(
-      kernelIsAtLeast(6, 6) ? network.interfaces.map(({ index }) => index) : [],
+      kernelFeatures().tcx ? network.interfaces.map(({ index }) => index) : [],
       new Set([...loaded().programs.values()].map(({ info }) => info.id)),
     );
-    const countsPeerRedirects = kernelIsAtLeast(6, 7);
+    const { countsPeerRedirects } = kernelFeatures();
     const facts = { network, survey, foreignPrograms, hooks: hooks(), countsPeerRedirects };
     const plan = planDevices(facts);
     if (!isDeepStrictEqual(plan, this.#plan)) {

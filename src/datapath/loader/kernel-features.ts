@@ -9,17 +9,21 @@ const BTF = '/sys/kernel/btf';
 const REQUIRED = {
   bpf_loop: 'the bpf_loop helper (Linux 5.17)',
   bpf_set_retval: 'the bpf_set_retval helper (Linux 5.18, CONFIG_CGROUP_BPF)',
+  bpf_xdp_get_buff_len: 'the bpf_xdp_get_buff_len helper (Linux 5.18)',
   bpf_timer_init: 'BPF timers (Linux 5.15)',
   bpf_redirect_neigh: 'the bpf_redirect_neigh helper (Linux 5.10)',
   bpf_ringbuf_reserve: 'BPF ring buffers (Linux 5.8)',
 } as const;
 const TCX = 'tcx_link_attach';
+/** Came with the change, in Linux 6.7, that made veth count what bpf_redirect_peer delivers. */
+const PEER_COUNTERS = 'NETDEV_PCPU_STAT_TSTATS';
 const CONNTRACK_KFUNCS = ['bpf_skb_ct_lookup', 'bpf_ct_release', 'bpf_ct_change_timeout'];
 
 interface KernelFeatures {
   /** What Holdfast needs and the kernel lacks, in words. */
   readonly missing: readonly string[];
   readonly tcx: boolean;
+  readonly countsPeerRedirects: boolean;
 }
 
 export type ConntrackSupport =
@@ -34,9 +38,10 @@ export function kernelFeatures(): KernelFeatures {
 
 function probe(): KernelFeatures {
   const btf = readBtf('vmlinux');
-  if (!btf) return { missing: [`BTF in ${BTF}/vmlinux (CONFIG_DEBUG_INFO_BTF)`], tcx: false };
-  const missing = Object.entries(REQUIRED).flatMap(([name, what]) => (has(btf, name) ? [] : what));
-  return { missing, tcx: has(btf, TCX) };
+  const missing = btf
+    ? Object.entries(REQUIRED).flatMap(([name, what]) => (has(btf, name) ? [] : what))
+    : [`BTF in ${BTF}/vmlinux (CONFIG_DEBUG_INFO_BTF)`];
+  return { missing, tcx: has(btf, TCX), countsPeerRedirects: has(btf, PEER_COUNTERS) };
 }
 
 /** Whether BPF programs can call conntrack, which is a module on most distributions. */
