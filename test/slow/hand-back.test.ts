@@ -64,6 +64,10 @@ test('on the routed network', async (parent) => {
   const scene = await startScene({ offloads: false });
   const { addNode, lab, outsider, remote } = scene;
 
+  await parent.test('from netfilter NAT', (t) =>
+    testHandBack(t, scene, 'nftables', ['--nat=netfilter']),
+  );
+
   await parent.test('with XDP', (t) => testHandBack(t, scene, 'iptables-nft', ['--xdp=native']));
 
   await parent.test('streams at full speed, among many idle connections', async (t) => {
