@@ -4,7 +4,8 @@ import { modeOf, planIptables, setsStillUsed } from './iptables-plan.ts';
 import { kubeProxyServers, planIpvs } from './ipvs-plan.ts';
 import { type IpvsState, readIpvsState } from './ipvs-state.ts';
 import type { Netfilter } from './netfilter.ts';
-import { commitNftables, planNftables } from './nftables.ts';
+import { commitNftables } from '../datapath/netlink/nfnetlink.ts';
+import { planNftables } from './nftables.ts';
 import { type CleanupPlan, combine, NOTHING, type ProxyMode } from './plan.ts';
 import { runTool } from './tools.ts';
 

@@ -1,17 +1,9 @@
 // nftables' tables, over netlink: an older `nft` crashes on sets that a newer one has written.
-import { closeSync } from 'node:fs';
-import { addon } from '../datapath/bpf/addon.ts';
-import {
-  attribute,
-  message,
-  nested,
-  NETLINK_NETFILTER,
-  NLM_F_CREATE,
-  NLM_F_REQUEST,
-  parseAnswer,
-} from '../datapath/netlink/message.ts';
+import { attribute } from '../datapath/netlink/message.ts';
+import { attributesOf, commitNftables, get, list } from '../datapath/netlink/nfnetlink.ts';
+import * as nft from '../datapath/netlink/nft-expressions.ts';
+import { HOOKS, NFT, TableMessages } from '../datapath/netlink/nft-messages.ts';
 import { hasErrno } from '../errors.ts';
-import { attributesOf, get, list, nfgenmsg } from '../datapath/netlink/nfnetlink.ts';
 import { type CleanupPlan, NOTHING } from './plan.ts';
 
 export interface NftTable {
@@ -22,29 +14,10 @@ export interface NftTable {
   readonly isPlaceholder?: boolean;
 }
 
-export const NFT = {
-  NEWTABLE: 0xa00,
-  GETTABLE: 0xa01,
-  DELTABLE: 0xa02,
-  NEWCHAIN: 0xa03,
-  GETCHAIN: 0xa04,
-  DELCHAIN: 0xa05,
-  NEWRULE: 0xa06,
-  GETRULE: 0xa07,
-  DELRULE: 0xa08,
-  NEWSET: 0xa09,
-  GETSET: 0xa0a,
-  DELSET: 0xa0b,
-  NEWSETELEM: 0xa0c,
-  GETSETELEM: 0xa0d,
-  DELSETELEM: 0xa0e,
-  NEWGEN: 0xa0f,
-  GETOBJ: 0xa13,
-};
-const BATCH = { BEGIN: 0x10, END: 0x11 };
-const NFNL_SUBSYS_NFTABLES = 10;
 const TABLE = { NAME: 1, FLAGS: 2, USE: 3 };
-const CHAIN = { NAME: 3, HOOK: 4, TYPE: 7 };
+const CHAIN = { NAME: 3 };
+const SRCNAT = 100;
+const IPS_DST_NAT = 0x20;
 const DORMANT = 1;
 const FAMILY_NUMBERS: Readonly<Record<string, number>> = {
   inet: 1,
@@ -141,11 +114,11 @@ export function planNftables(tables: readonly NftTable[]): CleanupPlan {
   const keepsPlaceholder = calicoFollowsKubeProxy(tables);
   const messages = doomed.flatMap((table) => [
     ...keepNatTable(table.family),
-    change(NFT.DELTABLE, table),
+    messagesFor(table).deleteTable(),
     ...(keepsPlaceholder
       ? [
-          change(NFT.NEWTABLE, table),
-          change(NFT.NEWCHAIN, table, attribute(CHAIN.NAME, PLACEHOLDER_CHAIN)),
+          messagesFor(table).addTable(),
+          messagesFor(table).addChain({ name: PLACEHOLDER_CHAIN, rules: [] }),
         ]
       : []),
   ]);
@@ -159,62 +132,29 @@ export function planNftables(tables: readonly NftTable[]): CleanupPlan {
   return { leftovers, calls: [{ nftables: messages }] };
 }
 
-/** All of the changes take effect, or none. */
-export function commitNftables(changes: readonly Buffer[]): void {
-  const header = Buffer.from([0, 0, 0, NFNL_SUBSYS_NFTABLES]);
-  const [begin, end] = [
-    message(BATCH.BEGIN, NLM_F_REQUEST, [header]),
-    message(BATCH.END, NLM_F_REQUEST, [header]),
-  ];
-  const { fd } = addon.netlinkOpen(NETLINK_NETFILTER);
-  try {
-    parseAnswer(addon.netlinkExchange(fd, Buffer.concat([begin, ...changes, end])));
-  } finally {
-    closeSync(fd);
-  }
-}
-
-function change(type: number, table: NftTable, ...attributes: Buffer[]): Buffer {
-  const flags = NLM_F_REQUEST | (type === NFT.DELTABLE ? 0 : NLM_F_CREATE);
-  return message(type, flags, [
-    nfgenmsg(nftFamilyNumber(table)),
-    attribute(TABLE.NAME, table.name),
-    ...attributes,
-  ]);
+function messagesFor(table: NftTable): TableMessages {
+  return new TableMessages(table.name, nftFamilyNumber(table));
 }
 
 /** `chain keep { type nat hook postrouting priority srcnat; ct status dnat; }`, made afresh. */
 function keepNatTable(family: string): Buffer[] {
-  const table = { family, name: KEEP_NAT_TABLE };
-  const [POSTROUTING, SRCNAT, REGISTER, CT_STATUS, DNAT, NOT_EQUAL] = [4, 100, 1, 2, 0x20, 1];
-  const number = (type: number, value: number): Buffer =>
-    attribute(type, Buffer.from([0, 0, 0, value]));
-  const constant = (type: number, value: number): Buffer => nested(type, attribute(1, value));
-  const expression = (name: string, ...data: Buffer[]): Buffer =>
-    nested(1, attribute(1, name), nested(2, ...data));
-  const hook = nested(CHAIN.HOOK, number(1, POSTROUTING), number(2, SRCNAT));
-  const isTranslated = nested(
-    4,
-    expression('ct', number(1, REGISTER), number(2, CT_STATUS)),
-    expression(
-      'bitwise',
-      number(1, REGISTER),
-      number(2, REGISTER),
-      number(3, 4),
-      constant(4, DNAT),
-      constant(5, 0),
-    ),
-    expression('cmp', number(1, REGISTER), number(2, NOT_EQUAL), constant(3, 0)),
-  );
+  const table = messagesFor({ family, name: KEEP_NAT_TABLE });
+  const chain = {
+    name: 'keep',
+    base: { hook: HOOKS.postrouting, priority: SRCNAT },
+    rules: [[nft.loadConntrackStatus(), nft.bitwise(IPS_DST_NAT), nft.compare('!=', 0)]],
+  };
   return [
-    ...[NFT.NEWTABLE, NFT.DELTABLE, NFT.NEWTABLE].map((type) => change(type, table)),
-    change(NFT.NEWCHAIN, table, attribute(CHAIN.NAME, 'keep'), hook, attribute(CHAIN.TYPE, 'nat')),
-    change(NFT.NEWRULE, table, attribute(2, 'keep'), isTranslated),
+    table.addTable(),
+    table.deleteTable(),
+    table.addTable(),
+    table.addChain(chain),
+    ...table.addRules(chain),
   ];
 }
 
 export function removeKeepNatTables(tables: readonly NftTable[]): Promise<void> {
   const ours = tables.filter(({ name }) => name === KEEP_NAT_TABLE);
-  if (ours.length > 0) commitNftables(ours.map((table) => change(NFT.DELTABLE, table)));
+  if (ours.length > 0) commitNftables(ours.map((table) => messagesFor(table).deleteTable()));
   return Promise.resolve();
 }

@@ -2,10 +2,10 @@
 import { type Protocol, PROTOCOL_NUMBERS } from '../../net/address.ts';
 import { addon, type Stop } from '../bpf/addon.ts';
 import { type FoundEntry, parseEntry } from './conntrack.ts';
-import { Attributes, messagesIn, NETLINK_NETFILTER } from './message.ts';
+import { messagesIn, NETLINK_NETFILTER } from './message.ts';
+import { attributesOf } from './nfnetlink.ts';
 
 const NFNLGRP_CONNTRACK_NEW = 1 << 0;
-const NFGENMSG_BYTES = 4;
 const [CTA_TUPLE_ORIG, CTA_TUPLE_PROTO, CTA_PROTO_NUM] = [1, 2, 1];
 const PROTOCOLS = Object.keys(PROTOCOL_NUMBERS) as Protocol[];
 
@@ -18,7 +18,7 @@ export function watchNewConnections(take: (entries: Iterable<FoundEntry>) => voi
 
 function* entriesIn(events: Buffer): Generator<FoundEntry> {
   for (const { payload } of messagesIn(events)) {
-    const tuple = new Attributes(payload, NFGENMSG_BYTES).nested(CTA_TUPLE_ORIG);
+    const tuple = attributesOf(payload).nested(CTA_TUPLE_ORIG);
     const number = tuple.nested(CTA_TUPLE_PROTO).bigEndian(CTA_PROTO_NUM);
     const protocol = PROTOCOLS.find((each) => PROTOCOL_NUMBERS[each] === number);
     if (protocol) yield parseEntry(payload, protocol);

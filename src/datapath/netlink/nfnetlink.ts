@@ -1,4 +1,5 @@
 // Requests to netfilter's netlink subsystems.
+import { closeSync } from 'node:fs';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { addon } from '../bpf/addon.ts';
 import {
@@ -9,6 +10,7 @@ import {
   NLM_F_REQUEST,
   parseAnswer,
 } from './message.ts';
+import { transaction } from './nft-messages.ts';
 import { dumpFrom } from './request.ts';
 
 export const NFGENMSG_BYTES = 4;
@@ -36,6 +38,16 @@ export async function get(
     await addon.netlinkRequest(NETLINK_NETFILTER, question),
   ).payloads;
   return attributesOf(payload);
+}
+
+/** All of the changes take effect, or none. */
+export function commitNftables(changes: readonly Buffer[]): void {
+  const { fd } = addon.netlinkOpen(NETLINK_NETFILTER);
+  try {
+    parseAnswer(addon.netlinkExchange(fd, transaction(changes)));
+  } finally {
+    closeSync(fd);
+  }
 }
 
 /** Visits a long list without holding up the event loop. */

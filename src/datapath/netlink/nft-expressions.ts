@@ -45,6 +45,11 @@ export function loadPayload(
   return expression('payload', register(1, word), ...place);
 }
 
+export function loadConntrackStatus(): Expression {
+  const NFT_CT_STATUS = 2;
+  return expression('ct', register(1), bigEndian(2, NFT_CT_STATUS));
+}
+
 export function loadConstant(value: number): Expression {
   return expression('immediate', register(1), data(2, value));
 }

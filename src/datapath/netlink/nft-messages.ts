@@ -1,4 +1,4 @@
-// Messages that build and read one nftables table of the family inet. Nothing here has effects.
+// Messages that build and read one nftables table. Nothing here has effects.
 import { encode, u16, u32 } from '../maps/codec.ts';
 import {
   attribute,
@@ -14,18 +14,24 @@ import { bigEndian, type Expression } from './nft-expressions.ts';
 
 const NFNL_SUBSYS_NFTABLES = 10;
 const NFNL_MSG = { BATCH_BEGIN: 16, BATCH_END: 17 };
-const NFT_MSG = {
-  NEWTABLE: 0,
-  DELTABLE: 2,
-  NEWCHAIN: 3,
-  GETCHAIN: 4,
-  DELCHAIN: 5,
-  NEWRULE: 6,
-  DELRULE: 8,
-  NEWSET: 9,
-  NEWSETELEM: 12,
-  GETSETELEM: 13,
-  DELSETELEM: 14,
+export const NFT = {
+  NEWTABLE: 0xa00,
+  GETTABLE: 0xa01,
+  DELTABLE: 0xa02,
+  NEWCHAIN: 0xa03,
+  GETCHAIN: 0xa04,
+  DELCHAIN: 0xa05,
+  NEWRULE: 0xa06,
+  GETRULE: 0xa07,
+  DELRULE: 0xa08,
+  NEWSET: 0xa09,
+  GETSET: 0xa0a,
+  DELSET: 0xa0b,
+  NEWSETELEM: 0xa0c,
+  GETSETELEM: 0xa0d,
+  DELSETELEM: 0xa0e,
+  NEWGEN: 0xa0f,
+  GETOBJ: 0xa13,
 };
 const NFPROTO_INET = 1;
 const NFGENMSG_BYTES = 4;
@@ -58,7 +64,6 @@ export interface SetSpec {
 
 export interface ChainSpec {
   readonly name: string;
-  /** Every base chain is a NAT chain. */
   readonly base?: { readonly hook: number; readonly priority: number };
   readonly rules: readonly (readonly Expression[])[];
 }
@@ -85,35 +90,37 @@ export function transaction(messages: readonly Buffer[]): Buffer {
 
 export class TableMessages {
   readonly #name: string;
+  readonly #family: number;
 
-  constructor(name: string) {
+  constructor(name: string, family = NFPROTO_INET) {
+    this.#family = family;
     this.#name = name;
   }
 
   /** Also wakes a table that has been made dormant. */
-  addTable(): Buffer {
-    return this.#message(NFT_MSG.NEWTABLE, NLM_F_CREATE, bigEndian(2, 0));
+  addTable(flags = 0): Buffer {
+    return this.#message(NFT.NEWTABLE, NLM_F_CREATE, bigEndian(2, flags));
   }
 
   deleteTable(): Buffer {
-    return this.#message(NFT_MSG.DELTABLE, 0);
+    return this.#message(NFT.DELTABLE, 0);
   }
 
-  addChain({ name, base }: ChainSpec): Buffer {
+  addChain({ name, base }: ChainSpec, type: 'nat' | 'filter' = 'nat'): Buffer {
     const hook = base && [
       nested(4, bigEndian(1, base.hook), bigEndian(2, base.priority)),
       bigEndian(5, NF_ACCEPT),
-      attribute(7, 'nat'),
+      attribute(7, type),
     ];
-    return this.#message(NFT_MSG.NEWCHAIN, NLM_F_CREATE, attribute(3, name), ...(hook ?? []));
+    return this.#message(NFT.NEWCHAIN, NLM_F_CREATE, attribute(3, name), ...(hook ?? []));
   }
 
   deleteChain(name: string): Buffer {
-    return this.#message(NFT_MSG.DELCHAIN, 0, attribute(3, name));
+    return this.#message(NFT.DELCHAIN, 0, attribute(3, name));
   }
 
   listChains(): Buffer {
-    return this.#message(NFT_MSG.GETCHAIN, NLM_F_DUMP);
+    return this.#message(NFT.GETCHAIN, NLM_F_DUMP);
   }
 
   /** The kernel lists the chains of every table. */
@@ -130,12 +137,12 @@ export class TableMessages {
   addRules({ name, rules }: ChainSpec): Buffer[] {
     const flags = NLM_F_CREATE | NLM_F_APPEND;
     return rules.map((rule) =>
-      this.#message(NFT_MSG.NEWRULE, flags, attribute(2, name), nested(4, ...rule)),
+      this.#message(NFT.NEWRULE, flags, attribute(2, name), nested(4, ...rule)),
     );
   }
 
   deleteAllRules(): Buffer {
-    return this.#message(NFT_MSG.DELRULE, 0);
+    return this.#message(NFT.DELRULE, 0);
   }
 
   /** `id` must differ among the sets of one transaction. */
@@ -143,7 +150,7 @@ export class TableMessages {
     const flags = (value ? NFT_SET.MAP : 0) | (hasRanges ? NFT_SET.INTERVAL | NFT_SET.CONCAT : 0);
     const fields = key.map((type) => nested(1, bigEndian(1, TYPES[type].bytes)));
     return this.#message(
-      NFT_MSG.NEWSET,
+      NFT.NEWSET,
       NLM_F_CREATE,
       attribute(2, name),
       bigEndian(3, flags),
@@ -157,31 +164,31 @@ export class TableMessages {
   }
 
   addElements(set: SetSpec, elements: readonly Element[]): Buffer[] {
-    return this.#elementMessages(NFT_MSG.NEWSETELEM, set, elements);
+    return this.#elementMessages(NFT.NEWSETELEM, set, elements);
   }
 
   deleteElements(set: SetSpec, keys: readonly string[]): Buffer[] {
     const elements = keys.map((key) => ({ key, value: '' }));
-    return this.#elementMessages(NFT_MSG.DELSETELEM, set, elements);
+    return this.#elementMessages(NFT.DELSETELEM, set, elements);
   }
 
   flushSet({ name }: SetSpec): Buffer {
-    return this.#message(NFT_MSG.DELSETELEM, 0, attribute(2, name));
+    return this.#message(NFT.DELSETELEM, 0, attribute(2, name));
   }
 
   listElements({ name }: SetSpec): Buffer {
-    return this.#message(NFT_MSG.GETSETELEM, NLM_F_DUMP, attribute(2, name));
+    return this.#message(NFT.GETSETELEM, NLM_F_DUMP, attribute(2, name));
   }
 
   /** Whether an event is about this table, or anything in it. */
   isAboutTable({ payload }: Message): boolean {
     return (
-      payload[0] === NFPROTO_INET && new Attributes(payload, NFGENMSG_BYTES).text(1) === this.#name
+      payload[0] === this.#family && new Attributes(payload, NFGENMSG_BYTES).text(1) === this.#name
     );
   }
 
   #elementMessages(type: number, set: SetSpec, elements: readonly Element[]): Buffer[] {
-    const flags = type === NFT_MSG.NEWSETELEM ? NLM_F_CREATE : 0;
+    const flags = type === NFT.NEWSETELEM ? NLM_F_CREATE : 0;
     const messages = [];
     for (let start = 0; start < elements.length; start += ELEMENTS_PER_MESSAGE) {
       const list = packElements(set, elements.slice(start, start + ELEMENTS_PER_MESSAGE));
@@ -191,8 +198,8 @@ export class TableMessages {
   }
 
   #message(type: number, flags: number, ...attributes: Buffer[]): Buffer {
-    return message((NFNL_SUBSYS_NFTABLES << 8) | type, NLM_F_REQUEST | flags, [
-      Buffer.of(NFPROTO_INET, 0, 0, 0),
+    return message(type, NLM_F_REQUEST | flags, [
+      Buffer.of(this.#family, 0, 0, 0),
       attribute(1, this.#name),
       ...attributes,
     ]);

@@ -2,37 +2,26 @@
 // whether `nft` is installed, or can print the node's rules.
 import { closeSync } from 'node:fs';
 import { addon } from '../../datapath/bpf/addon.ts';
-import {
-  attribute,
-  message,
-  nested,
-  NETLINK_NETFILTER,
-  NLM_F_CREATE,
-  NLM_F_REQUEST,
-  parseAnswer,
-} from '../../datapath/netlink/message.ts';
+import { attribute, NETLINK_NETFILTER, parseAnswer } from '../../datapath/netlink/message.ts';
+import { list } from '../../datapath/netlink/nfnetlink.ts';
 import * as nft from '../../datapath/netlink/nft-expressions.ts';
-import { HOOKS, transaction } from '../../datapath/netlink/nft-messages.ts';
-import { dumpFrom } from '../../datapath/netlink/request.ts';
+import { HOOKS, NFT, TableMessages, transaction } from '../../datapath/netlink/nft-messages.ts';
 import { hasErrno, messageOf } from '../../errors.ts';
 import { type Family, PROTOCOL_NUMBERS } from '../../net/address.ts';
-import { NFT } from '../nftables.ts';
 
-const NFPROTO = { inet: 1, IPv4: 2, IPv6: 10 };
+const NFPROTO = { IPv4: 2, IPv6: 10 };
 const AFTER_CONNTRACK = -199;
 const NFT_TABLE_F_OWNER = 2;
 const GUARD_TABLE = 'holdfast-hand-back';
-
-const headerOf = (family: keyof typeof NFPROTO): Buffer => Buffer.from([NFPROTO[family], 0, 0, 0]);
 
 export async function chainHasRules(
   family: Family,
   table: string,
   chain: string,
 ): Promise<boolean> {
-  const question = [headerOf(family), attribute(1, table), attribute(2, chain)];
+  const question = [attribute(1, table), attribute(2, chain)];
   try {
-    return (await dumpFrom(NETLINK_NETFILTER, NFT.GETRULE, ...question)).length > 0;
+    return (await list(NFT.GETRULE, NFPROTO[family], ...question)).length > 0;
   } catch (error) {
     // A kernel without nftables.
     if (hasErrno(error, 'EINVAL', 'EPROTONOSUPPORT')) return false;
@@ -63,31 +52,26 @@ export async function withoutTcpPickUp<T>(
 }
 
 function guardTable(): Buffer[] {
-  const create = (type: number, ...attributes: Buffer[]): Buffer =>
-    message(type, NLM_F_REQUEST | NLM_F_CREATE, [
-      headerOf('inet'),
-      attribute(1, GUARD_TABLE),
-      ...attributes,
-    ]);
+  const table = new TableMessages(GUARD_TABLE);
   return [
-    create(NFT.NEWTABLE, nft.bigEndian(2, NFT_TABLE_F_OWNER)),
-    ...(['prerouting', 'output'] as const).flatMap((chain) => {
-      const hook = nested(4, nft.bigEndian(1, HOOKS[chain]), nft.bigEndian(2, AFTER_CONNTRACK));
-      return [
-        create(NFT.NEWCHAIN, attribute(3, chain), hook),
-        create(NFT.NEWRULE, attribute(2, chain), nested(4, ...dropPickUp())),
-      ];
+    table.addTable(NFT_TABLE_F_OWNER),
+    ...(['prerouting', 'output'] as const).flatMap((name) => {
+      const chain = {
+        name,
+        base: { hook: HOOKS[name], priority: AFTER_CONNTRACK },
+        rules: [dropPickUp()],
+      };
+      return [table.addChain(chain, 'filter'), ...table.addRules(chain)];
     }),
   ];
 }
 
 /** `ct status ! confirmed meta l4proto tcp tcp flags & ack == ack drop` */
 function dropPickUp(): nft.Expression[] {
-  const [NFT_REG32_00, NFT_CT_STATUS, IPS_CONFIRMED] = [8, 2, 8];
+  const IPS_CONFIRMED = 8;
   const [TCP_FLAGS_OFFSET, ACK] = [13, Buffer.of(0x10)];
-  const status = nested(2, nft.bigEndian(1, NFT_REG32_00), nft.bigEndian(2, NFT_CT_STATUS));
   return [
-    nested(1, attribute(1, 'ct'), status),
+    nft.loadConntrackStatus(),
     nft.bitwise(IPS_CONFIRMED),
     nft.compare('==', 0),
     nft.loadMeta('l4proto'),

@@ -1,5 +1,6 @@
 import { attribute, Attributes } from '../../datapath/netlink/message.ts';
-import { NFT, type NftTable, nftFamilyNumber } from '../../migrate/nftables.ts';
+import { NFT } from '../../datapath/netlink/nft-messages.ts';
+import { type NftTable, nftFamilyNumber } from '../../migrate/nftables.ts';
 import type { Slice } from '../rules/model.ts';
 import { type Range, Values, type Verdict } from '../rules/values.ts';
 import { MOST_ELEMENTS } from './link.ts';

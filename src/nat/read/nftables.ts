@@ -1,8 +1,8 @@
 // Reads nftables, and with it iptables' nft back end. What was read is kept until an event names it.
 import { attribute, messagesIn, NLM_F_CREATE, NLM_F_EXCL } from '../../datapath/netlink/message.ts';
+import { NFT } from '../../datapath/netlink/nft-messages.ts';
 import {
   listNftTables,
-  NFT,
   nftFamilyNumber,
   type NftTable,
   nftTableOf,
