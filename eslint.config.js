@@ -29,6 +29,13 @@ const LAYERS = {
     ...['net', 'config', 'kube', 'model', 'datapath', 'sync', 'health'],
     ...['migrate', 'nat', 'api', 'rollout'],
   ],
+  diagnose: ['net', 'datapath'],
+  // It runs on a laptop, so nothing here may lead to the addon.
+  plugin: [
+    ...['net', 'config/flags.ts', 'config/values.ts', 'config/duration.ts'],
+    ...['api/gen', 'diagnose/reports.ts'],
+    ...['cli/command.ts', 'cli/completion.ts', 'cli/output.ts', 'cli/start.ts'],
+  ],
 };
 
 function layerRule([folder, allowed]) {

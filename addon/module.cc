@@ -2,6 +2,7 @@
 #include "support.h"
 
 static Napi::Object initialize(Napi::Env /*env*/, Napi::Object exports) {
+  holdfast::defineDiagnose(exports);
   holdfast::defineHeartbeat(exports);
   holdfast::defineLinks(exports);
   holdfast::defineMaps(exports);
@@ -10,6 +11,7 @@ static Napi::Object initialize(Napi::Env /*env*/, Napi::Object exports) {
   holdfast::defineObjects(exports);
   holdfast::definePrograms(exports);
   holdfast::defineRing(exports);
+  holdfast::defineSharedRing(exports);
   holdfast::defineSystem(exports);
   return exports;
 }

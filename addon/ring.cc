@@ -38,19 +38,6 @@ private:
   Bytes records_;
 };
 
-Napi::Value ringOpen(Call call) {
-  auto reader = std::make_shared<std::optional<RingReader>>(std::in_place, toInt(call[0]));
-  auto result = Napi::Object::New(call.Env());
-  define(result, "drain", [reader](Call call) {
-    return toBuffer(call.Env(), reader->has_value() ? (*reader)->drain() : Bytes());
-  });
-  define(result, "close", [reader](Call call) {
-    reader->reset();
-    return call.Env().Undefined();
-  });
-  return result;
-}
-
 Napi::Value ringWatch(Call call) {
   struct Inbox {
     std::mutex mutex;
@@ -83,9 +70,6 @@ Napi::Value ringWatch(Call call) {
 
 } // namespace
 
-void defineRing(Napi::Object exports) {
-  define(exports, "ringOpen", ringOpen);
-  define(exports, "ringWatch", ringWatch);
-}
+void defineRing(Napi::Object exports) { define(exports, "ringWatch", ringWatch); }
 
 } // namespace holdfast

@@ -101,6 +101,7 @@ template <typename Work> Napi::Value inBackground(Napi::Env env, Work work) {
                       [](Napi::Env env, auto result) { return Napi::Value::From(env, result); });
 }
 
+void defineDiagnose(Napi::Object exports);
 void defineHeartbeat(Napi::Object exports);
 void defineLinks(Napi::Object exports);
 void defineMaps(Napi::Object exports);
@@ -109,6 +110,7 @@ void defineNode(Napi::Object exports);
 void defineObjects(Napi::Object exports);
 void definePrograms(Napi::Object exports);
 void defineRing(Napi::Object exports);
+void defineSharedRing(Napi::Object exports);
 void defineSystem(Napi::Object exports);
 
 } // namespace holdfast

@@ -32,7 +32,7 @@ export async function* trace(
   signal: AbortSignal,
 ): AsyncGenerator<MessageInitShape<typeof pb.TraceResponseSchema>> {
   const batches = readTrace(api.config.bpfRoot, { ...filterOf(filter), onlyDrops }, signal);
-  // A client may vanish while a write is waiting, and must not take the node's one trace with it.
+  // A client may vanish while a write is waiting, which would leave the pins open.
   signal.addEventListener('abort', () => void batches.return(undefined).catch(() => undefined));
   try {
     for await (const { events, lost, pausedSeconds } of batches) {
@@ -48,10 +48,7 @@ export async function* trace(
     }
   } catch (error) {
     if (!(error instanceof HoldfastError)) throw error;
-    throw new ConnectError(
-      error.message,
-      error.code === 'conflict' ? Code.Aborted : Code.Unavailable,
-    );
+    throw new ConnectError(error.message, Code.Unavailable);
   }
 }
 

@@ -21,13 +21,13 @@ export const JSON_FLAG = {
   json: { type: boolean, default: false, short: 'j', help: 'Print JSON' },
 } as const satisfies Flags;
 
-export interface Invocation<S extends Flags> {
-  readonly flags: FlagValues<S> & FlagValues<typeof GLOBAL_FLAGS>;
+export interface Invocation<S extends Flags, Global extends Flags = typeof GLOBAL_FLAGS> {
+  readonly flags: FlagValues<S> & FlagValues<Global>;
   /** Only the flags on the command line, for a command that has other sources of settings. */
   readonly given: GivenFlags<S>;
   readonly args: readonly string[];
-  /** Every command of the program, for shell completion. */
-  readonly commands: readonly CommandEntry[];
+  /** For shell completion. */
+  readonly program: Program;
 }
 
 export interface Argument {
@@ -39,17 +39,19 @@ export interface Argument {
   readonly choices?: readonly string[];
 }
 
-export interface Command<S extends Flags = Flags> {
+export interface Command<S extends Flags = Flags, Global extends Flags = Flags> {
   readonly flags: S;
   readonly args?: readonly Argument[];
   /** Follows the summary in `--help`: what to know, then examples. */
   readonly details?: string;
   /** Fails by throwing a `HoldfastError`. Sets `process.exitCode = 1` if its answer is "no". */
-  run(invocation: Invocation<S>): Promise<void>;
+  run(invocation: Invocation<S, Global>): Promise<void>;
 }
 
 /** A file under commands/ exports the result of this as its default. */
-export function defineCommand<const S extends Flags>(command: Command<S>): Command<S> {
+export function defineCommand<const S extends Flags>(
+  command: Command<S, typeof GLOBAL_FLAGS>,
+): Command<S, typeof GLOBAL_FLAGS> {
   return command;
 }
 
@@ -59,4 +61,14 @@ export interface CommandEntry {
   readonly summary: string;
   readonly hidden?: boolean;
   readonly load: () => Promise<{ default: Command }>;
+}
+
+/** `holdfast`, or the kubectl plugin. */
+export interface Program {
+  /** As it is typed. */
+  readonly name: string;
+  readonly about: string;
+  /** Those that every command takes. They include `help`. */
+  readonly flags: Flags;
+  readonly commands: readonly CommandEntry[];
 }

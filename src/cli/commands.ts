@@ -1,7 +1,7 @@
-import type { CommandEntry } from './command.ts';
+import { type CommandEntry, GLOBAL_FLAGS, type Program } from './command.ts';
 
 /** Help and shell completion are made from this table. A command is loaded only to be used. */
-export const COMMANDS: readonly CommandEntry[] = [
+const COMMANDS: readonly CommandEntry[] = [
   {
     name: 'agent',
     summary: "Watch the cluster's Services and keep this node's datapath up to date",
@@ -44,6 +44,21 @@ export const COMMANDS: readonly CommandEntry[] = [
     name: 'top',
     summary: 'Show live traffic for each Service and backend',
     load: () => import('./commands/top.ts'),
+  },
+  {
+    name: 'callers',
+    summary: "Count a Service's new connections and failures by client",
+    load: () => import('./commands/callers.ts'),
+  },
+  {
+    name: 'probe send',
+    summary: 'Try one connection, as a pod or the node, and show the way it took',
+    load: () => import('./commands/probe-send.ts'),
+  },
+  {
+    name: 'probe watch',
+    summary: 'Show the way that a probe from another node takes through this one',
+    load: () => import('./commands/probe-watch.ts'),
   },
   {
     name: 'map list',
@@ -102,3 +117,10 @@ export const COMMANDS: readonly CommandEntry[] = [
     load: () => import('./commands/complete.ts'),
   },
 ];
+
+export const HOLDFAST: Program = {
+  name: 'holdfast',
+  about: 'Holdfast serves Kubernetes Services with eBPF, in place of kube-proxy.',
+  flags: GLOBAL_FLAGS,
+  commands: COMMANDS,
+};

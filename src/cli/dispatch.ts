@@ -1,17 +1,15 @@
 import { parseFlags, suggestion, withDefaults } from '../config/flags.ts';
 import { HoldfastError } from '../errors.ts';
-import { type CommandEntry, GLOBAL_FLAGS } from './command.ts';
+import type { CommandEntry, Program } from './command.ts';
 import { commandHelp, overviewHelp, usageOf } from './help.ts';
 import { print } from './output.ts';
 import { commandsUnder, route } from './route.ts';
 
 /** Runs the command that the arguments name, or prints the help they ask for. */
-export async function dispatch(
-  commands: readonly CommandEntry[],
-  argv: readonly string[],
-): Promise<void> {
-  const { words, entry, rest } = route(commands, argv[0] === '--version' ? ['version'] : argv);
-  if (entry) return runCommand(commands, entry, rest);
+export async function dispatch(program: Program, argv: readonly string[]): Promise<void> {
+  const { commands } = program;
+  const { words, entry, rest } = route(program, argv[0] === '--version' ? ['version'] : argv);
+  if (entry) return runCommand(program, entry, rest);
 
   const listed = commandsUnder(commands, words);
   const typed = words.join(' ');
@@ -20,32 +18,32 @@ export async function dispatch(
       name.replace(/ .*/, ''),
       name,
     ]);
-    const hint = suggestion(typed, names) || '. "holdfast --help" lists the commands';
+    const hint = suggestion(typed, names) || `. "${program.name} --help" lists the commands`;
     throw new HoldfastError('usage', `unknown command "${typed}"${hint}`);
   }
-  if (argv.length === 0 || parseFlags(GLOBAL_FLAGS, rest).given.help) {
-    return print(overviewHelp(listed));
+  if (argv.length === 0 || parseFlags(program.flags, rest).given.help) {
+    return print(overviewHelp(program, listed));
   }
   const names = listed.map(({ name }) => name).join(', ');
   throw new HoldfastError('usage', `a command is needed: one of ${names}`);
 }
 
 async function runCommand(
-  commands: readonly CommandEntry[],
+  program: Program,
   entry: CommandEntry,
   argv: readonly string[],
 ): Promise<void> {
   const { default: command } = await entry.load();
-  const flags = { ...command.flags, ...GLOBAL_FLAGS };
+  const flags = { ...command.flags, ...program.flags };
   const { given, args } = parseFlags(flags, argv);
-  if (given.help) return print(commandHelp(entry, command));
+  if (given.help) return print(commandHelp(program, entry, command));
 
   const { args: expected = [] } = command;
   const missing = expected.slice(args.length).find(({ optional }) => !optional);
   const extra = expected.at(-1)?.repeated ? undefined : args[expected.length];
   if (missing || extra !== undefined) {
     const fault = missing ? `${missing.name} is missing` : `unexpected argument "${extra ?? ''}"`;
-    throw new HoldfastError('usage', `${fault}. Usage: ${usageOf(entry, command)}`);
+    throw new HoldfastError('usage', `${fault}. Usage: ${usageOf(program, entry, command)}`);
   }
-  await command.run({ flags: withDefaults(flags, given), given, args, commands });
+  await command.run({ flags: withDefaults(flags, given), given, args, program });
 }

@@ -1,36 +1,36 @@
 import type { Flag, Flags } from '../config/flags.ts';
-import { type Argument, type Command, type CommandEntry, GLOBAL_FLAGS } from './command.ts';
+import type { Argument, Command, CommandEntry, Program } from './command.ts';
 
 const WIDTH = 100;
 const WIDEST_TERM = 36;
 
 /** The help for `holdfast`, or for an object such as `holdfast map`. */
-export function overviewHelp(commands: readonly CommandEntry[]): string {
+export function overviewHelp(program: Program, commands: readonly CommandEntry[]): string {
   return [
-    'Holdfast serves Kubernetes Services with eBPF, in place of kube-proxy.',
-    'Usage: holdfast COMMAND [flags]',
+    program.about,
+    `Usage: ${program.name} COMMAND [flags]`,
     section(
       'Commands',
       commands.map(({ name, summary }) => [name, summary]),
     ),
-    ...flagSections(GLOBAL_FLAGS, 'Global flags'),
-    'Run "holdfast COMMAND --help" for more on a command.',
+    ...flagSections(program.flags, 'Global flags'),
+    `Run "${program.name} COMMAND --help" for more on a command.`,
   ].join('\n\n');
 }
 
-export function commandHelp(entry: CommandEntry, command: Command): string {
+export function commandHelp(program: Program, entry: CommandEntry, command: Command): string {
   return [
     `${entry.summary}.`,
-    `Usage: ${usageOf(entry, command)}`,
+    `Usage: ${usageOf(program, entry, command)}`,
     ...(command.details === undefined ? [] : [command.details]),
     ...flagSections(command.flags, 'Flags'),
-    ...flagSections(GLOBAL_FLAGS, 'Global flags'),
+    ...flagSections(program.flags, 'Global flags'),
   ].join('\n\n');
 }
 
-export function usageOf(entry: CommandEntry, { args = [] }: Command): string {
+export function usageOf(program: Program, entry: CommandEntry, { args = [] }: Command): string {
   const spell = ({ name, optional }: Argument): string => (optional ? `[${name}]` : name);
-  return ['holdfast', entry.name, ...args.map(spell), '[flags]'].join(' ');
+  return [program.name, entry.name, ...args.map(spell), '[flags]'].join(' ');
 }
 
 function flagSections(flags: Flags, defaultGroup: string): string[] {

@@ -1,4 +1,5 @@
-import { type CommandEntry, GLOBAL_FLAGS } from './command.ts';
+import type { Flag, Flags } from '../config/flags.ts';
+import type { CommandEntry, Program } from './command.ts';
 
 export interface Route {
   /** The words that name a command, or the start of one. */
@@ -9,14 +10,14 @@ export interface Route {
 }
 
 /** Picks the command's name out of the arguments, stepping over flags that come before it. */
-export function route(commands: readonly CommandEntry[], argv: readonly string[]): Route {
+export function route({ commands, flags }: Program, argv: readonly string[]): Route {
   const words: string[] = [];
   const rest: string[] = [];
   const pending = [...argv];
 
   for (let word = pending.shift(); word !== undefined; word = pending.shift()) {
     if (word.startsWith('-')) {
-      rest.push(word, ...pending.splice(0, takesNextWord(word) ? 1 : 0));
+      rest.push(word, ...pending.splice(0, flagAwaitingValue(flags, word) ? 1 : 0));
     } else if (word === 'help') {
       rest.push('--help');
     } else {
@@ -40,8 +41,10 @@ export function commandsUnder(
   );
 }
 
-function takesNextWord(word: string): boolean {
-  return Object.entries(GLOBAL_FLAGS).some(
-    ([name, flag]) => word.replaceAll('_', '-') === `--${name}` && !flag.type.implied,
+/** The flag that this word names, unless that flag stands alone. */
+export function flagAwaitingValue(flags: Flags, word = ''): [string, Flag] | undefined {
+  return Object.entries(flags).find(
+    ([name, { short = name, type }]) =>
+      (word.replaceAll('_', '-') === `--${name}` || word === `-${short}`) && !type.implied,
   );
 }

@@ -1,5 +1,7 @@
 // The commands that read the pins. After the first test, the agent is dead.
 import assert from 'node:assert/strict';
+import { spawn } from 'node:child_process';
+import { once } from 'node:events';
 import { test } from 'node:test';
 import { eventually, Lab, mountBpffs, waitFor } from '../lab/index.ts';
 import { metric, withPins } from '../lab/agent.ts';
@@ -20,6 +22,7 @@ const { holdfast } = node;
 const command = (...args) => [...holdfast.program, ...args, `--bpf-root=${holdfast.bpfRoot}`];
 const text = (...args) => node.run(command(...args));
 const json = async (...args) => JSON.parse(await text(...args, '--json'));
+const eventsOf = (trace) => (trace.output().match(/^\{"time.*\}$/gm) ?? []).map((line) => JSON.parse(line));
 const isTracing = () =>
   withPins(node, ({ trace_until }) => trace_until.get(0).at > process.hrtime.bigint());
 
@@ -136,42 +139,61 @@ test('top counts each packet once, in the flow or in the totals', async () => {
   assert.match(await text('top', '-s', 'quiet', '-i', '10ms'), /^default\/quiet:udp +1 .* 14 /m);
 });
 
-test('trace shows decisions and drops, to one reader at a time', async () => {
-  const trace = node.spawn(command('trace', '--json', '--count=2', '--port=5678'));
-  await trace.waitForOutput(/^Tracing/);
-  assert.match((await holdfast.cli('trace')).stderr, /another trace is running/);
+test('trace shows decisions and drops, to each of two readers', async () => {
+  const traces = [1, 2].map(() => node.spawn(command('trace', '-j', '--count=2', '--port=5678')));
+  for (const trace of traces) await trace.waitForOutput(/^Tracing/);
   await client.probe(web.clusterIP('UDP'));
   await client.probe(web.clusterIP('UDP'), { localPort: 5678 });
   await client.probe(empty.clusterIP('UDP'), { localPort: 5678 });
 
-  assert.equal((await trace.exited()).status, 0);
-  const events = trace
-    .output()
-    .match(/^\{"time.*/gm)
-    .map((line) => JSON.parse(line));
-  assert.deepEqual(
-    events.map(({ outcome, service, backend }) => [outcome, service, backend?.address]),
-    [
-      ['flow-opened', 'default/web', server.address.IPv4],
-      ['drop-no-endpoints', 'default/empty', undefined],
-    ],
-  );
-  assert.equal(await isTracing(), false);
+  for (const trace of traces) {
+    assert.equal((await trace.exited()).status, 0);
+    assert.deepEqual(
+      eventsOf(trace).map(({ outcome, service, backend }) => [outcome, service, backend?.address]),
+      [
+        ['flow-opened', 'default/web', server.address.IPv4],
+        ['drop-no-endpoints', 'default/empty', undefined],
+      ],
+    );
+  }
 });
 
-test('trace reports lost events, and turns itself off when its reader dies', async () => {
+test('a trace that has nothing to print ends when its output is closed', async () => {
+  const [program, ...args] = node.enter(command('trace', '--service=none'));
+  const trace = spawn(program, args);
+  await once(trace.stdout, 'data');
+  trace.stdout.destroy();
+  await waitFor('the reader to end', () => trace.exitCode === 0);
+  await waitFor('tracing to end', async () => !(await isTracing()));
+});
+
+test('a slow reader is told what it lost, and holds up no other', async () => {
+  const [slow, fast] = [1, 2].map(() => node.spawn(command('trace', '-j', '--service=empty')));
+  for (const trace of [slow, fast]) await trace.waitForOutput(/^Tracing/);
+  slow.child.kill('SIGSTOP');
+  // Together they overfill the ring, and neither does alone.
+  const flood = `for i in {1..2000}; do echo >/dev/udp/${empty.clusterIPs.IPv4}/80; done`;
+  for (const total of [2000, 4000]) {
+    await client.run(['bash', '-c', flood]);
+    await eventually(() => assert.equal(eventsOf(fast).length, total));
+  }
+  slow.child.kill('SIGCONT');
+  const [, lost] = await slow.waitForOutput(/"lost":(\d+)/);
+  assert.ok(lost > 0);
+  assert.ok(eventsOf(slow).length + Number(lost) >= 4000);
+  const kept = eventsOf(slow).map(({ client }) => client.port);
+  assert.deepEqual(kept, eventsOf(fast).slice(-kept.length).map(({ client }) => client.port));
+  await Promise.all([slow.stop(), fast.stop()]);
+});
+
+test('tracing turns itself off when its reader stalls, and says so', async () => {
   const trace = node.spawn(command('trace', '--service=none'));
   await trace.waitForOutput(/^TIME/);
   trace.child.kill('SIGSTOP');
   await waitFor('the lease to run out', async () => !(await isTracing()));
-  await withPins(node, ({ trace_until }) => trace_until.set(0, { at: 2n ** 62n }));
-  const flood = `for i in {1..5000}; do echo >/dev/udp/${web.clusterIPs.IPv4}/80; done`;
-  await client.run(['bash', '-c', flood]);
   trace.child.kill('SIGCONT');
-  await trace.waitForOutput(/\(\d+ events were lost.*\n\(tracing was off for/);
-
-  await trace.kill();
-  await waitFor('tracing to end', async () => !(await isTracing()));
+  await trace.waitForOutput(/\(tracing was off for/);
+  await trace.stop();
 });
 
 test('a long listing ends cleanly when its reader does', async () => {

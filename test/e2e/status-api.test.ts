@@ -261,15 +261,17 @@ test('flows are listed with a filter', async () => {
   await connection.close();
 });
 
-test('a trace streams decisions to one client, and ends when that client vanishes', async () => {
-  const trace = new Daemon(grpcurl({ filter: { service: 'default/web' } }, methodOf('Trace')));
-  await trace.waitForOutput(/^\{/);
+test('a trace streams decisions to each client, and ends when they vanish', async () => {
+  const command = grpcurl({ filter: { service: 'default/web' } }, methodOf('Trace'));
+  const traces = [new Daemon(command), new Daemon(command)];
+  for (const trace of traces) await trace.waitForOutput(/^\{/);
   await client.probe(web.clusterIP('UDP'), { localPort: 4445 });
-  await trace.waitForOutput(/"outcome": "flow-opened"[^]*"port": 4445/);
-  assert.match(await errorOf('Trace', {}), /Aborted[^]*another trace/);
-  await trace.kill();
+  for (const trace of traces) {
+    await trace.waitForOutput(/"outcome": "flow-opened"[^]*"port": 4445/);
+    await trace.kill();
+  }
   await waitFor('tracing to end', () =>
-    withPins(node, ({ trace_until }) => trace_until.get(0)?.at === 0n),
+    withPins(node, ({ trace_until }) => trace_until.get(0).at < process.hrtime.bigint()),
   );
 });
 

@@ -4,7 +4,7 @@ import { once } from 'node:events';
 import { text } from 'node:stream/consumers';
 import { test } from 'node:test';
 import fc from 'fast-check';
-import { COMMANDS } from '../../src/cli/commands.ts';
+import { HOLDFAST } from '../../src/cli/commands.ts';
 import { commandHelp } from '../../src/cli/help.ts';
 import { alignRows, toJson } from '../../src/cli/output.ts';
 import { route } from '../../src/cli/route.ts';
@@ -26,13 +26,13 @@ const holdfast = (...args) => finish(start(source('cli/main.ts'), ...args));
 test('--help lists every command', async () => {
   const { status, stdout } = await holdfast('--help');
   assert.equal(status, 0);
-  for (const { name, hidden } of COMMANDS)
+  for (const { name, hidden } of HOLDFAST.commands)
     assert.equal(stdout.includes(`  ${name} `), !hidden, name);
 });
 
 test("every command's help fits a terminal", async () => {
-  for (const entry of COMMANDS) {
-    const help = commandHelp(entry, (await entry.load()).default);
+  for (const entry of HOLDFAST.commands) {
+    const help = commandHelp(HOLDFAST, entry, (await entry.load()).default);
     assert.deepEqual(
       help.split('\n').filter((line) => line.length > 100),
       [],
@@ -59,7 +59,7 @@ test('a mistake gives one escaped line and status 2', async () => {
 
 test('global flags may stand before or inside the name of a command', () => {
   const entry = { name: 'map dump' };
-  assert.deepEqual(route([entry], ['--bpf-root', 'map', 'map', '-j', 'dump', 'flows']), {
+  assert.deepEqual(route({ ...HOLDFAST, commands: [entry] }, ['--bpf-root', 'map', 'map', '-j', 'dump', 'flows']), {
     words: ['map', 'dump'],
     entry,
     rest: ['--bpf-root', 'map', '-j', 'flows'],

@@ -1,6 +1,7 @@
-import { boolean, integer } from '../../config/values.ts';
+import { boolean, integer, period } from '../../config/values.ts';
 import { readTrace, type TraceBatch, type TraceRow } from '../../datapath/observe/trace.ts';
 import { defineCommand, JSON_FLAG } from '../command.ts';
+import { untilStopped } from '../hang-up.ts';
 import { alignRows, type Columns, print, toJson } from '../output.ts';
 import { CONVERSATION_COLUMNS, TRAFFIC_FILTERS } from '../traffic.ts';
 
@@ -18,24 +19,24 @@ export default defineCommand({
     ...TRAFFIC_FILTERS,
     drops: { type: boolean, help: 'Only drops and rejections' },
     count: { type: integer(1), short: 'c', help: 'Stop after this many events' },
+    for: { type: period, help: 'Stop after this long' },
     ...JSON_FLAG,
   },
   details: `Prints the datapath's decisions and drops as they happen, with times in UTC; packets of a known flow
-make no event. Works while the agent is down. One trace runs on a node at a time, and tracing turns
-itself off five seconds after its reader has died. With --json, each line is one object.
+make no event. Works while the agent is down. Several can run at once, and each ends when nothing
+is left to read its output. With --json, each line is one object.
 
 Examples:
   holdfast trace --drops
   holdfast trace --service default/web --address 10.244.1.7`,
 
   async run({ flags }) {
-    const ending = new AbortController();
-    for (const name of ['SIGINT', 'SIGTERM']) process.once(name, () => ending.abort());
+    const signal = untilStopped(flags.for);
     const filter = { ...flags, protocol: flags.proto, onlyDrops: flags.drops };
     const show = flags.json ? showJson : tablePrinter();
 
     let left = flags.count ?? Infinity;
-    for await (const batch of readTrace(flags['bpf-root'], filter, ending.signal)) {
+    for await (const batch of readTrace(flags['bpf-root'], filter, signal)) {
       await show({ ...batch, events: batch.events.slice(0, left) });
       left -= batch.events.length;
       if (left <= 0) break;

@@ -60,8 +60,8 @@ export interface ObjectDescription {
 }
 
 export interface Ring {
-  /** The records that have arrived, end to end. Never waits. */
-  drain(): Buffer;
+  /** The new records, end to end, and how many were overwritten before this call. Never waits. */
+  drain(): { records: Buffer; missed: number };
   close(): void;
 }
 
@@ -84,9 +84,10 @@ interface Addon {
     limit: number,
   ): Promise<Batch & { cursor: Buffer | undefined }>;
   mapCount(fd: number): Promise<number>;
-  ringOpen(fd: number): Ring;
   /** Calls back with the records, end to end, as soon as there are any. */
   ringWatch(fd: number, arrived: (records: Buffer) => void): Stop;
+  /** Each reader gets every record that is written after it has opened the ring. */
+  ringOpen(fd: number, ringSize: number, recordSize: number): Ring;
   /** Keeps writing CLOCK_MONOTONIC, in nanoseconds, to the first element of an array. */
   startHeartbeat(fd: number, periodMs: number): Stop;
 
@@ -136,6 +137,25 @@ interface Addon {
     changed: (events: Buffer | undefined) => void,
     ignoredPortId?: number,
   ): Stop;
+
+  /** Moves the calling thread, and so the sockets that it opens and its /proc/thread-self/net. */
+  enterNetns(fd: number): void;
+  /** Whether the other end of a pipe, socket or terminal has been closed. */
+  isHungUp(fd: number): boolean;
+  /**
+   * Sends a SYN whose sequence number is `token`, or a datagram that holds it, and waits for an
+   * answer. `errno` is zero if one came. `destination` is a `struct sockaddr`.
+   */
+  dial(
+    destination: Buffer,
+    protocol: number,
+    token: number,
+    timeoutMs: number,
+  ): Promise<{ port: number; errno: number }>;
+  /** A socket that collects, from every device, the packets that may bear `token`. */
+  tapOpen(token: number): number;
+  /** A packet starts at its network header. Never waits. */
+  tapRead(fd: number): { device: string; outgoing: boolean; packet: Buffer } | undefined;
 
   pin(fd: number, path: string): void;
   openPin(path: string): number;

@@ -24,8 +24,6 @@ export class PinFolder {
   readonly links: string;
   /** A note that exists once the Service tables have been filled. */
   readonly serving: string;
-  /** A folder whose lock the one reader of trace events holds. */
-  readonly traceLock: string;
   #lock: number | undefined;
 
   constructor(bpfRoot: string) {
@@ -34,7 +32,6 @@ export class PinFolder {
     this.staging = join(this.path, 'staging');
     this.links = join(this.path, 'links');
     this.serving = join(this.path, 'serving');
-    this.traceLock = join(this.path, 'trace');
   }
 
   /** Creates the folder if need be, and becomes its one writer. Harmless to repeat. */

@@ -1,6 +1,4 @@
-import { closeSync, mkdirSync, openSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { HoldfastError } from '../../errors.ts';
 import { isProbe } from '../../model/probe-ports.ts';
 import { addon } from '../bpf/addon.ts';
 import { PinnedDatapath } from '../loader/pinned.ts';
@@ -10,8 +8,10 @@ import { type Conversation, conversationOf, matches, type TrafficFilter } from '
 import { countOf } from './counters.ts';
 import { Names } from './names.ts';
 
-/** Tracing ends by itself this long after the reader last looked, so a dead one costs nothing. */
+/** Tracing ends by itself this long after any reader last looked, so a dead one costs nothing. */
 const LEASE_NS = 5_000_000_000n;
+/** A reader that leaves cuts the lease to this, which gives any other the time to renew it. */
+const LAST_LEASE_NS = 1_000_000_000n;
 const POLL_MS = 20;
 
 export interface TraceRow extends Conversation {
@@ -26,35 +26,27 @@ export interface TraceFilter extends TrafficFilter {
 
 export interface TraceBatch {
   readonly events: readonly TraceRow[];
-  /** Events that found the ring buffer full, whether or not they would have passed the filter. */
+  /** Events that came faster than they were read, whether or not they would have passed the filter. */
   readonly lost: number;
-  /** How long tracing was off, because the reader was too slow to renew its lease. */
+  /** How long tracing was off, because no reader renewed the lease in time. */
   readonly pausedSeconds: number;
 }
 
-/** Runs until `signal` aborts. The first batch is empty, and says that tracing is on. */
+/**
+ * Runs until `signal` aborts. The first batch is empty, and says that
+ * tracing is on. Any number of readers can run at once, and each gets every event.
+ */
 export async function* readTrace(
   bpfRoot: string,
   filter: TraceFilter,
   signal: AbortSignal,
 ): AsyncGenerator<TraceBatch> {
   const pinned = new PinnedDatapath(bpfRoot);
-  const lock = becomeTheReader(pinned.folder.traceLock);
   try {
     yield* follow(pinned, filter, signal);
   } finally {
     pinned.close();
-    closeSync(lock);
   }
-}
-
-/** A ring buffer hands each event to one reader only. */
-function becomeTheReader(path: string): number {
-  mkdirSync(path, { recursive: true });
-  const lock = openSync(path, 'r');
-  if (addon.tryLock(lock)) return lock;
-  closeSync(lock);
-  throw new HoldfastError('conflict', 'another trace is running on this node. End it first.');
 }
 
 async function* follow(
@@ -64,31 +56,34 @@ async function* follow(
 ): AsyncGenerator<TraceBatch> {
   const { tables } = pinned;
   const names = new Names(tables);
-  const ring = addon.ringOpen(pinned.map('trace_events').fd);
-  const renewLease = (): bigint => {
-    const at = process.hrtime.bigint() + LEASE_NS;
-    tables.trace_until.set(0, { at });
-    return at;
+  const { fd } = pinned.map('trace_events');
+  const ring = addon.ringOpen(fd, addon.mapInfo(fd).maxEntries, traceEventCodec.size);
+  /** Returns how many seconds ago the old lease ran out, if it has. */
+  const renewLease = (length: bigint): number => {
+    const now = process.hrtime.bigint();
+    const lapse = now - (tables.trace_until.get(0)?.at ?? now);
+    tables.trace_until.set(0, { at: now + length });
+    return Math.max(0, Number(lapse) / 1e9);
   };
 
   try {
-    ring.drain(); // What an earlier reader left.
-    let lostSoFar = countOf(tables, Outcome.TRACE_LOST);
-    let leaseEnd = renewLease();
+    let refusedSoFar = countOf(tables, Outcome.TRACE_LOST);
+    renewLease(LEASE_NS);
     yield { events: [], lost: 0, pausedSeconds: 0 };
 
-    while (!signal.aborted) {
+    do {
       await sleep(POLL_MS);
-      const pausedSeconds = Math.max(0, Number(process.hrtime.bigint() - leaseEnd) / 1e9);
-      leaseEnd = renewLease();
-      const events = decode(ring.drain(), names, filter);
-      const lost = countOf(tables, Outcome.TRACE_LOST) - lostSoFar;
-      lostSoFar += lost;
+      const pausedSeconds = renewLease(LEASE_NS);
+      const { records, missed } = ring.drain();
+      const events = decode(records, names, filter);
+      const refused = countOf(tables, Outcome.TRACE_LOST) - refusedSoFar;
+      refusedSoFar += refused;
+      const lost = refused + missed;
       if (events.length > 0 || lost > 0 || pausedSeconds > 0) yield { events, lost, pausedSeconds };
-    }
+    } while (!signal.aborted);
   } finally {
     ring.close();
-    tables.trace_until.set(0, { at: 0n });
+    renewLease(LAST_LEASE_NS);
   }
 }
 

@@ -1,9 +1,9 @@
 // Tells both ends of a connection that it is over, so that one that only reads finds out too.
 import { addon } from '../../datapath/bpf/addon.ts';
-import { be16, be32, encode, u16 } from '../../datapath/maps/codec.ts';
+import { be16, be32, encode } from '../../datapath/maps/codec.ts';
 import { reverse, type Tuple } from '../../datapath/netlink/conntrack.ts';
-import { AF_INET, AF_INET6 } from '../../datapath/netlink/message.ts';
-import { type Address, addressBytes, familyOf, PROTOCOL_NUMBERS } from '../../net/address.ts';
+import { addressBytes, familyOf, PROTOCOL_NUMBERS } from '../../net/address.ts';
+import { sockaddrOf } from '../../net/sockaddr.ts';
 import { clientTuple, type Flow, toBackend } from './plan.ts';
 
 const { TCP } = PROTOCOL_NUMBERS;
@@ -20,7 +20,7 @@ export function resetTcp(flow: Flow): boolean {
 
 function send(tuple: Tuple, sequence: number): boolean {
   try {
-    addon.sendPacket(buildReset(tuple, sequence), socketAddress(tuple.destination.address));
+    addon.sendPacket(buildReset(tuple, sequence), sockaddrOf(tuple.destination.address));
     return true;
   } catch {
     // There is no route to that end any more, or the firewall forbids the packet.
@@ -55,12 +55,4 @@ function checksum(bytes: Buffer): number {
   let sum = 0;
   for (let at = 0; at < bytes.length; at += 2) sum += bytes.readUInt16BE(at);
   return 0xffff - (sum % 0xffff);
-}
-
-/** A `struct sockaddr_in` or `sockaddr_in6`, with no port. */
-function socketAddress(address: Address): Buffer {
-  const bytes = addressBytes(address);
-  return familyOf(address) === 'IPv4'
-    ? Buffer.concat([encode(u16, AF_INET), Buffer.alloc(2), bytes.subarray(-4)], 16)
-    : Buffer.concat([encode(u16, AF_INET6), Buffer.alloc(6), bytes], 28);
 }

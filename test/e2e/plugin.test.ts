@@ -1,0 +1,131 @@
+// The kubectl plugin on Calico's rules: each fault is real, and `why` must name it.
+import assert from 'node:assert/strict';
+import { describe, test } from 'node:test';
+import { both, Lab } from '../lab/index.ts';
+import { LabPlugin } from '../lab/plugin.ts';
+
+const lab = await Lab.start({ network: 'calico' });
+const [node1, node2] = lab.nodes;
+const plugin = await LabPlugin.start(lab);
+const [client, caged, server, guarded, shy, remote] = await Promise.all([
+  plugin.addPod('client', node1),
+  plugin.addPod('caged', node1, { serve: false }),
+  plugin.addPod('server', node2),
+  plugin.addPod('guarded', node2, { serve: false }),
+  plugin.addPod('shy', node2, { serve: false }),
+  plugin.addPod('remote', node2, { serve: false }),
+]);
+const web = await plugin.expose('web', server);
+
+async function why(...args) {
+  const { status, stdout, stderr } = await plugin.run('why', ...args, '--probe-timeout=1s', '-ojson');
+  assert.equal(stderr, '');
+  const answer = JSON.parse(stdout);
+  assert.equal(status, answer.cause === 'ok' ? 0 : 1, stdout);
+  return answer;
+}
+
+async function assertWhy(args, cause, sentence) {
+  const answer = await why(...args);
+  assert.equal(answer.cause, cause, JSON.stringify(answer, undefined, 1));
+  assert.match(answer.sentence, sentence);
+  return answer;
+}
+
+describe('why tells apart', { concurrency: 2 }, () => {
+  test('all is well', async () => {
+    const { path, checks } = await assertWhy(['client', 'web'], 'ok', /server on node2 answered/);
+    assert.deepEqual(
+      path.filter(({ kind }) => kind === 'request').map(({ node, device }) => `${node} ${device}`),
+      [`node1 ${client.device}`, 'node1 eth0', 'node2 eth0', `node2 ${server.device}`],
+    );
+    assert.deepEqual(
+      checks.map(({ subject, result }) => `${subject} ${result}`),
+      ['Service', 'Selector', 'Endpoints', 'Node node1', 'Node node2', 'Probe'].map((s) => `${s} ok`),
+    );
+  });
+
+  test('no endpoints', async () => {
+    await lab.expose('orphan', { selector: { app: 'typo' } });
+    await assertWhy(['client', 'orphan'], 'no-endpoints', /app=typo matches no pod/);
+  });
+
+  test('no pod ready', async () => {
+    const targetRef = { kind: 'Pod', name: 'server' };
+    const backends = [{ host: server, targetRef, conditions: { ready: false } }];
+    await plugin.expose('unready', server, { backends });
+    await assertWhy(['client', 'unready'], 'no-pod-ready', /server, which is running but/);
+  });
+
+  test('a wrong targetPort', async () => {
+    await plugin.expose('misaimed', server, { targetPort: 9090 });
+    const { status, stdout } = await plugin.run('why', 'client', 'misaimed:80');
+    if (process.env.SHOW) console.log(stdout);
+    assert.equal(status, 1);
+    assert.match(stdout, /nothing listens on port 9090, only on 8080: correct the targetPort/);
+  });
+
+  test('a pod that listens on loopback only', async () => {
+    await shy.serve({ addresses: ['127.0.0.1'] });
+    await plugin.expose('shy', shy);
+    await assertWhy(['client', 'shy'], 'loopback-only', /only on 127\.0\.0\.1:8080/);
+  });
+
+  test('NetworkPolicy on the way out', async () => {
+    await plugin.deny(caged, 'Egress');
+    await assertWhy(['caged', 'web'], 'egress-policy', /on node1.*default\/deny-caged/);
+  });
+
+  test('NetworkPolicy on the way in', async () => {
+    await Promise.all([plugin.deny(guarded, 'Ingress'), plugin.expose('guarded', guarded)]);
+    await assertWhy(['client', 'guarded'], 'ingress-policy', /on node2.*default\/deny-guarded/);
+  });
+
+  test('a Local policy with no local pod', async () => {
+    await plugin.expose('local', server, { internalTrafficPolicy: 'Local' });
+    await assertWhy(['client', 'local'], 'local-policy', /internalTrafficPolicy.*only on node2/);
+  });
+
+  test('source ranges', async () => {
+    await plugin.expose('fenced', server, { loadBalancerSourceRanges: ['192.0.2.0/24'] });
+    await assertWhy(['198.51.100.7', 'fenced'], 'source-ranges', /198\.51\.100\.7 is outside/);
+  });
+
+  test('no route between the nodes', async () => {
+    await plugin.expose('remote', remote);
+    await node1.ip(...both(remote.address).map((address) => `route add blackhole ${address}`));
+    await assertWhy(['client', 'remote'], 'no-route', /node1, which has no working route/);
+  });
+});
+
+test('callers names who connects, and counts each failure once', async () => {
+  const [refusing, empty] = await Promise.all([
+    plugin.expose('refusing', server, { targetPort: 9090 }),
+    lab.expose('empty', {}),
+  ]);
+  const targets = [web, refusing, empty].map((service) => service.clusterIP());
+  const load = await client.startLoad(targets, { intervalMs: 100 });
+  const rows = await Promise.all(
+    ['web', 'refusing', 'empty'].map(async (name) => {
+      const { stdout } = await plugin.run('callers', name, '--interval=1s', '-o', 'json');
+      const [row, ...others] = JSON.parse(stdout).callers;
+      assert.deepEqual([row.caller, row.nodes, others], ['default/client', ['node1'], []]);
+      assert.ok(row.connections > 0, stdout);
+      return [row.refused, row.unanswered, row.dropped].map((count) => count / row.connections);
+    }),
+  ).finally(() => load.stop());
+  assert.deepEqual(rows, [[0, 0, 0], [1, 0, 0], [0, 0, 1]]);
+});
+
+test('why finds a stale agent', async () => {
+  assert.equal((await plugin.run('status')).status, 0);
+  const port = lab.controlPlane.port;
+  await node1.nft(`table inet cut {
+    chain in {
+      type filter hook input priority 0
+      tcp sport ${port} drop
+    }
+  }`);
+  await web.write({ backends: [shy] });
+  await assertWhy(['client', 'web'], 'stale-agent', /on node1 is stale, and still sends to/);
+});
