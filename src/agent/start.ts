@@ -15,7 +15,7 @@ type Opened = Pick<AgentParts, 'config' | 'registry' | 'store' | 'source' | 'dat
 /** Reads what the kernel holds, builds the agent on it, and opens its ports. */
 export async function startAgent(opened: Opened, signal: AbortSignal): Promise<Agent> {
   const { config, registry, source, datapath } = opened;
-  registerDatapathMetrics(datapath, registry, config);
+  registerDatapathMetrics(datapath, registry, config, (key) => opened.store.slicesOf(key));
   const tables = new BpfMaps(datapath);
   const cache = await adopt(tables);
   await tables.clusterIps.load();
@@ -27,15 +27,22 @@ export async function startAgent(opened: Opened, signal: AbortSignal): Promise<A
   await serveApi(agent.apiContext, config.apiSocket, signal);
   const { health, rollout } = agent;
   await health.listen(rollout.mode === 'active' ? 'all' : 'own');
-  keepFailoverCurrent({
+  keepFailoverCurrent(
+    {
       config,
       tables: datapath.tables,
       agent: builtIn.find(({ protocol }) => protocol === 'TCP')?.backends.Cluster[0],
       isUpToDate: () => agent.isUpToDate(),
       holdsPort: (port) => health.holdsPort(port),
-    }, signal);
+    },
+    signal,
+  );
   if (rollout.mode === 'active') await tuneKernel(config.kernelTuning);
   else void rollout.untilActive().then(() => tuneKernel(config.kernelTuning));
-  startTakeOver({ config, source, isReady: () => rollout.staysActive && health.problems().length === 0 });
+  startTakeOver({
+    config,
+    source,
+    isReady: () => rollout.staysActive && health.problems().length === 0,
+  });
   return agent;
 }

@@ -95,6 +95,7 @@ export function describePort(
       address: candidate.endpoint.address,
       port: candidate.port,
       node: candidate.endpoint.nodeName,
+      pod: candidate.endpoint.pod,
       weight: candidate.weight,
       cluster: standingOf(candidate, cluster, here),
       local: local && standingOf(candidate, local, here),

@@ -92,6 +92,7 @@ function withMatch(
       address: endpoint.address,
       port: endpoint.port,
       node: endpoint.node,
+      pod: endpoint.pod,
       weight: endpoint.weight,
       moves: endpoint.moves,
       connections: endpoint.connections,

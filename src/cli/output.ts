@@ -31,6 +31,11 @@ export function paint(style: Style, text: string): string {
   return coloured ? `\x1b[${STYLES[style]}m${printable(text)}\x1b[0m` : printable(text);
 }
 
+/** A count of failures, which stands out unless it is zero. */
+export function failureCell(count: number | bigint): Cell {
+  return count > 0 ? { text: String(count), style: 'red' } : 0;
+}
+
 /** One line of JSON. A bigint becomes a number while that is exact, and a string after that. */
 export function toJson(value: unknown): string {
   return printable(JSON.stringify(value, replaceBigint));

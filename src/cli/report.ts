@@ -65,12 +65,13 @@ export function balancingRow(service: Pick<Service, 'algorithm' | 'skipDeadBacke
 }
 
 const FIGURES = [
+  { heading: 'POD', field: 'pod', usual: '' },
   { heading: 'WEIGHT', field: 'weight', usual: 1 },
   { heading: 'OPEN', field: 'connections', usual: undefined },
   { heading: 'MOVED AWAY', field: 'moves', usual: 0n },
 ] as const;
 
-/** Adds to a table of endpoints the columns of figures in which any of them stands out. */
+/** Adds to a table of endpoints the columns in which any of them stands out. */
 export function withFigures(
   { headings = [], rows }: Section,
   endpoints: readonly Pick<Endpoint, (typeof FIGURES)[number]['field']>[],

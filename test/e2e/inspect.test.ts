@@ -22,7 +22,8 @@ const { holdfast } = node;
 const command = (...args) => [...holdfast.program, ...args, `--bpf-root=${holdfast.bpfRoot}`];
 const text = (...args) => node.run(command(...args));
 const json = async (...args) => JSON.parse(await text(...args, '--json'));
-const eventsOf = (trace) => (trace.output().match(/^\{"time.*\}$/gm) ?? []).map((line) => JSON.parse(line));
+const eventsOf = (trace) =>
+  (trace.output().match(/^\{"time.*\}$/gm) ?? []).map((line) => JSON.parse(line));
 const isTracing = () =>
   withPins(node, ({ trace_until }) => trace_until.get(0).at > process.hrtime.bigint());
 
@@ -182,7 +183,12 @@ test('a slow reader is told what it lost, and holds up no other', async () => {
   assert.ok(lost > 0);
   assert.ok(eventsOf(slow).length + Number(lost) >= 4000);
   const kept = eventsOf(slow).map(({ client }) => client.port);
-  assert.deepEqual(kept, eventsOf(fast).slice(-kept.length).map(({ client }) => client.port));
+  assert.deepEqual(
+    kept,
+    eventsOf(fast)
+      .slice(-kept.length)
+      .map(({ client }) => client.port),
+  );
   await Promise.all([slow.stop(), fast.stop()]);
 });
 

@@ -18,7 +18,12 @@ const [client, caged, server, guarded, shy, remote] = await Promise.all([
 const web = await plugin.expose('web', server);
 
 async function why(...args) {
-  const { status, stdout, stderr } = await plugin.run('why', ...args, '--probe-timeout=1s', '-ojson');
+  const { status, stdout, stderr } = await plugin.run(
+    'why',
+    ...args,
+    '--probe-timeout=1s',
+    '-ojson',
+  );
   assert.equal(stderr, '');
   const answer = JSON.parse(stdout);
   assert.equal(status, answer.cause === 'ok' ? 0 : 1, stdout);
@@ -41,7 +46,9 @@ describe('why tells apart', { concurrency: 2 }, () => {
     );
     assert.deepEqual(
       checks.map(({ subject, result }) => `${subject} ${result}`),
-      ['Service', 'Selector', 'Endpoints', 'Node node1', 'Node node2', 'Probe'].map((s) => `${s} ok`),
+      ['Service', 'Selector', 'Endpoints', 'Node node1', 'Node node2', 'Probe'].map(
+        (s) => `${s} ok`,
+      ),
     );
   });
 
@@ -60,7 +67,6 @@ describe('why tells apart', { concurrency: 2 }, () => {
   test('a wrong targetPort', async () => {
     await plugin.expose('misaimed', server, { targetPort: 9090 });
     const { status, stdout } = await plugin.run('why', 'client', 'misaimed:80');
-    if (process.env.SHOW) console.log(stdout);
     assert.equal(status, 1);
     assert.match(stdout, /nothing listens on port 9090, only on 8080: correct the targetPort/);
   });
@@ -114,7 +120,11 @@ test('callers names who connects, and counts each failure once', async () => {
       return [row.refused, row.unanswered, row.dropped].map((count) => count / row.connections);
     }),
   ).finally(() => load.stop());
-  assert.deepEqual(rows, [[0, 0, 0], [1, 0, 0], [0, 0, 1]]);
+  assert.deepEqual(rows, [
+    [0, 0, 0],
+    [1, 0, 0],
+    [0, 0, 1],
+  ]);
 });
 
 test('why finds a stale agent', async () => {

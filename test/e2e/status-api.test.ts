@@ -167,7 +167,7 @@ test('explain hints at what was meant', async () => {
 
 test('explain takes a Service by name, and says which NAT mode applies', async () => {
   const byAddress = await agent.cli('explain', `${web.clusterIPs.IPv4}:80`, '--proto=udp');
-  const byName = await agent.cli('explain', 'default/web:udp');
+  const byName = await agent.cli('explain', 'web:udp');
   assert.deepEqual(byName, byAddress);
   assert.match(byName.stdout, /forward[^]*port udp[^]*\nNAT +(bpf|netfilter): /);
   assert.equal((await call('Explain', { service: 'web' })).match.portName, 'tcp');
@@ -216,7 +216,7 @@ test('bad questions get clear answers and exit statuses', async () => {
   const cases: [string[], number, RegExp][] = [
     [['service', 'show', 'nope\x1b[2J'], 8, /does not proxy a Service named default\/nope\\/],
     [['explain', '10.96.0.1'], 2, /is not ADDR:PORT/],
-    [['explain', 'web:80'], 2, /"web" is not an IP address/],
+    [['explain', 'web.example:80'], 2, /"web.example" is not an IP address/],
     [['explain', '10.96.0.1:70000'], 2, /70000 is not a port/],
     [['explain', '10.96.0.1:80', '--proto=icmp'], 2, /not TCP, UDP or SCTP/],
     [['explain', '10.96.0.1:80', '--from=::1'], 2, /must be IPv4 too/],

@@ -48,7 +48,11 @@ export class LabPlugin {
   }
 
   /** Adds a pod that the API server knows of, with the label `app=NAME`. */
-  async addPod(name: string, node: LabNode, options: Parameters<Lab['addPod']>[2] = {}): Promise<Pod> {
+  async addPod(
+    name: string,
+    node: LabNode,
+    options: Parameters<Lab['addPod']>[2] = {},
+  ): Promise<Pod> {
     const pod = await this.#lab.addPod(name, node, options);
     const metadata = { name, namespace: 'default', labels: { app: name } };
     await this.#lab.apply(podObject(metadata, node, both(pod.address), options.hostNetwork));

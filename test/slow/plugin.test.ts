@@ -20,7 +20,9 @@ await plugin.deny(caged, 'Egress');
 await plugin.deny(guarded, 'Ingress');
 await gone.ip('link set eth0 down');
 await node2.ip('neighbour flush all');
-await mute.nft('add table inet mute\nadd chain inet mute in { type filter hook input priority 0; }\nadd rule inet mute in tcp dport 8080 drop');
+await mute.nft(
+  'add table inet mute\nadd chain inet mute in { type filter hook input priority 0; }\nadd rule inet mute in tcp dport 8080 drop',
+);
 
 async function assertWhy(words, cause, sentence) {
   const { stdout, stderr } = await plugin.run('why', ...words.split(' '), '-o', 'json');
@@ -69,5 +71,9 @@ test('a tunnel that is blocked in one direction, and then the other', async () =
   await node2.nft(block);
   await assertWhy('client server', 'no-route-back', /route back to node1/);
   await node1.nft(block);
-  await assertWhy('client server', 'no-route', /leaves node1 by flannel.1 and never arrives at node2/);
+  await assertWhy(
+    'client server',
+    'no-route',
+    /leaves node1 by flannel.1 and never arrives at node2/,
+  );
 });

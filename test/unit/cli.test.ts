@@ -59,11 +59,14 @@ test('a mistake gives one escaped line and status 2', async () => {
 
 test('global flags may stand before or inside the name of a command', () => {
   const entry = { name: 'map dump' };
-  assert.deepEqual(route({ ...HOLDFAST, commands: [entry] }, ['--bpf-root', 'map', 'map', '-j', 'dump', 'flows']), {
-    words: ['map', 'dump'],
-    entry,
-    rest: ['--bpf-root', 'map', '-j', 'flows'],
-  });
+  assert.deepEqual(
+    route({ ...HOLDFAST, commands: [entry] }, ['--bpf-root', 'map', 'map', '-j', 'dump', 'flows']),
+    {
+      words: ['map', 'dump'],
+      entry,
+      rest: ['--bpf-root', 'map', '-j', 'flows'],
+    },
+  );
 });
 
 test('bash completes commands, flags and arguments', async () => {

@@ -44,7 +44,7 @@ export default defineCommand({
     },
     ...JSON_FLAG,
   },
-  args: [{ name: 'ADDR:PORT|NAMESPACE/NAME[:PORT]' }],
+  args: [{ name: 'ADDR:PORT|[NAMESPACE/]NAME[:PORT]' }],
   details: `Run it on the node that the connection enters by: for a pod, the pod's own node. Exits with 1 unless
 the connection would be forwarded and the kernel's maps agree. A Service stands for its ClusterIP.
 Its port is a name or a number, and may be left out if it has only one.
@@ -66,13 +66,14 @@ Examples:
 function parseTarget(
   target: string,
 ): { address?: string; port: number } | { service: string; servicePort?: string } {
-  const [, service, servicePort] = /^([^/:]+\/[^/:]+)(?::([^/:]+))?$/.exec(target) ?? [];
+  const [, service, servicePort] =
+    /^([^/:]+\/[^/:]+|[a-z][-a-z\d]*)(?::([^/:]+))?$/.exec(target) ?? [];
   if (service !== undefined) return { service, servicePort };
   const [, v6, v4, port] = /^(?:\[(.+)\]|([^:]+)):(\d{1,5})$/.exec(target) ?? [];
   if (port !== undefined) return { address: v6 ?? v4, port: Number(port) };
   throw new HoldfastError(
     'usage',
-    `${JSON.stringify(target)} is not ADDR:PORT or NAMESPACE/NAME[:PORT], such as 10.96.0.1:443, ` +
+    `${JSON.stringify(target)} is not ADDR:PORT or [NAMESPACE/]NAME[:PORT], such as 10.96.0.1:443, ` +
       '[fd00::1]:443 or default/kubernetes',
   );
 }

@@ -1,8 +1,9 @@
 import { withAgent } from '../../api/client.ts';
 import { type Port, type Service, ServiceSchema } from '../../api/gen/holdfast/v1/status_pb.ts';
+import { formatQuantile } from '../../datapath/observe/health.ts';
 import { joinHostPort } from '../../net/address.ts';
 import { defineCommand, JSON_FLAG } from '../command.ts';
-import { type Cell, printJson } from '../output.ts';
+import { type Cell, failureCell, printJson } from '../output.ts';
 import {
   balancingRow,
   formatFrontend,
@@ -19,7 +20,7 @@ export default defineCommand({
   flags: JSON_FLAG,
   args: [{ name: 'NAMESPACE/NAME[:PORT]' }],
   details: `Shows whether each endpoint is in the set that the policy Cluster uses, and why. If a traffic
-policy is Local, it shows that set too.
+policy is Local, it shows that set too. Then comes what became of this node's connections to each.
 
 Examples:
   holdfast service show kube-system/kube-dns
@@ -79,5 +80,20 @@ function sectionsOf(port: Port): Section[] {
       { headings: ['ENDPOINT', 'NODE', 'CLUSTER', 'LOCAL'].slice(0, columns), rows: endpoints },
       port.endpoints,
     ),
+    healthSection(port),
   ];
+}
+
+function healthSection({ endpoints }: Port): Section {
+  return {
+    headings: ['BACKEND', 'CONNECTIONS', 'REFUSED', 'UNANSWERED', 'RESET', 'P50', 'P99'],
+    rows: endpoints.flatMap(({ address, port, pod, health }) => {
+      if (!health) return [];
+      const { connections, refusals, unanswered, resets } = health;
+      const handshakes = health.handshakes.map(({ count }) => Number(count));
+      const quantiles = [0.5, 0.99].map((share) => formatQuantile(handshakes, share));
+      const failures = [refusals, unanswered, resets].map(failureCell);
+      return [[pod || joinHostPort(address, port), connections, ...failures, ...quantiles]];
+    }),
+  };
 }

@@ -2,10 +2,12 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { boolean, integer, period } from '../../config/values.ts';
 import { PinnedDatapath } from '../../datapath/loader/pinned.ts';
 import { matchesService } from '../../datapath/observe/conversation.ts';
+import { formatQuantile } from '../../datapath/observe/health.ts';
 import { rank, type Rates, type Reading } from '../../datapath/observe/rates.ts';
 import { readLiveUsage } from '../../datapath/observe/traffic.ts';
 import { defineCommand, JSON_FLAG } from '../command.ts';
-import { type Columns, print, printRows, toJson } from '../output.ts';
+import { type Columns, failureCell, print, printRows, toJson } from '../output.ts';
+import { PodNames } from '../pod-names.ts';
 import { formatServicePort, SERVICE_FILTERS } from '../traffic.ts';
 
 const CLEAR_SCREEN = '\x1b[H\x1b[J';
@@ -22,6 +24,11 @@ const COLUMNS: Columns<Rates & { readonly label: string | undefined }> = {
   CONNECTIONS: (row) => short(row.connections),
   PACKETS: (row) => short(row.packets),
   BYTES: (row) => short(row.bytes),
+  'FAIL/S': (row) => short(row.failuresPerSecond),
+  REFUSED: (row) => failureCell(row.refusals),
+  UNANSWERED: (row) => failureCell(row.unanswered),
+  RESET: (row) => failureCell(row.resets),
+  P99: (row) => formatQuantile(row.handshakes, 0.99),
 };
 
 export default defineCommand({
@@ -36,9 +43,10 @@ export default defineCommand({
     },
     ...JSON_FLAG,
   },
-  details: `Traffic through this node in both directions, the busiest Service first. Works while the agent is
-down. A connection that was translated in its socket, as most of the node's own TCP is, counts as a
-connection only: its packets pass unseen. With --json, each line is one reading.
+  details: `Traffic through this node in both directions, the busiest Service first. P99 is the time of a TCP
+handshake. Works while the agent is down, but cannot name pods then. A connection that was
+translated in its socket, as most of the node's own TCP is, counts as a connection only: its packets
+pass unseen. With --json, each line is one reading.
 
 Examples:
   holdfast top --backends=false
@@ -46,13 +54,22 @@ Examples:
 
   async run({ flags }) {
     const onScreen = process.stdout.isTTY && !flags.json;
+    const pods = new PodNames(flags['api-socket']);
     let before = await read(flags['bpf-root']);
 
     for (let left = flags.count ?? (onScreen ? Infinity : 1); left > 0; left--) {
       await sleep(flags.interval);
       const now = await read(flags['bpf-root']);
-      const services = rank(before, now).filter(({ service }) => matchesService(flags, service));
+      const ranked = rank(before, now).filter(({ service }) => matchesService(flags, service));
       before = now;
+      await pods.refresh(onScreen ? ranked.slice(0, process.stdout.rows) : ranked);
+      const services = ranked.map((row) => ({
+        ...row,
+        backends: row.backends.map((each) => ({
+          ...each,
+          pod: pods.of(row.service, each.backend),
+        })),
+      }));
       if (flags.json) {
         await print(toJson({ time: new Date(), services }));
         continue;
@@ -60,7 +77,7 @@ Examples:
       const rows = services.flatMap(({ backends, ...total }) => [
         { ...total, label: formatServicePort(total.service, total.port) },
         ...(flags.backends
-          ? backends.map((each) => ({ ...each, label: `  ${each.backend}` }))
+          ? backends.map((each) => ({ ...each, label: `  ${each.pod ?? each.backend}` }))
           : []),
       ]);
       if (onScreen) process.stdout.write(CLEAR_SCREEN);

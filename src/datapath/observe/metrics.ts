@@ -4,6 +4,7 @@ import type { Datapath } from '../loader/datapath.ts';
 import { nameOf } from '../maps/codec.ts';
 import { Outcome } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
+import { registerBackendMetrics, type SlicesOf } from './backend-metrics.ts';
 import { countSkipped } from './backends.ts';
 import { countFlows, countOf } from './counters.ts';
 import { Names } from './names.ts';
@@ -18,11 +19,15 @@ export function registerDatapathMetrics(
   datapath: Datapath,
   registry: Registry,
   config: Pick<AgentConfig, 'perServiceMetrics'>,
+  slicesOf: SlicesOf,
 ): void {
   const { tables } = datapath;
   const registers = [registry];
   registerOutcomes(tables, registry);
-  if (config.perServiceMetrics) registerServiceMetrics(tables, registry);
+  if (config.perServiceMetrics) {
+    registerServiceMetrics(tables, registry);
+    registerBackendMetrics(tables, slicesOf, registry);
+  }
 
   new Gauge({
     name: 'holdfast_flows',

@@ -1,5 +1,6 @@
 // Turns two readings of usage into rates. Nothing here has effects.
 import type { PortName } from '../maps/layout.gen.ts';
+import { addHealth, type Health, healthOf } from './health.ts';
 import type { Usage, Usages } from './traffic.ts';
 
 const ZERO = {
@@ -10,9 +11,10 @@ const ZERO = {
   connectionsPerSecond: 0,
   packetsPerSecond: 0,
   bytesPerSecond: 0,
+  failuresPerSecond: 0,
 };
 
-export type Rates = typeof ZERO;
+export type Rates = typeof ZERO & Health;
 
 export interface ServiceRates extends Rates, PortName {
   readonly backends: (Rates & { readonly backend: string })[];
@@ -34,8 +36,9 @@ export function rank(before: Reading, now: Reading): ServiceRates[] {
     if (!name) continue;
     const rates = ratesOf(before.usages.get(key), usage, seconds);
     const label = `${name.service}:${name.port}`;
-    const total = services.get(label) ?? { ...name, ...ZERO, backends: [] };
-    for (const field of Object.keys(ZERO) as (keyof Rates)[]) total[field] += rates[field];
+    const total = services.get(label) ?? { ...name, ...ZERO, ...healthOf(), backends: [] };
+    for (const field of Object.keys(ZERO) as (keyof typeof ZERO)[]) total[field] += rates[field];
+    addHealth(total, rates);
     total.backends.push({ backend: usage.backend, ...rates });
     services.set(label, total);
   }
@@ -45,9 +48,10 @@ export function rank(before: Reading, now: Reading): ServiceRates[] {
 
 function ratesOf(before: Usage | undefined, now: Usage, seconds: number): Rates {
   // A total falls when the kernel has forgotten an idle backend.
-  const rate = (measure: 'connections' | 'packets' | 'bytes'): number =>
+  const rate = (measure: Exclude<keyof Usage & keyof Rates, 'handshakes'>): number =>
     Math.max(0, now[measure] - (before?.[measure] ?? 0)) / seconds;
   const { open, connections, packets, bytes } = now;
+  const { refusals, unanswered, resets, handshakeSeconds, handshakes } = now;
   return {
     open,
     connections,
@@ -56,6 +60,8 @@ function ratesOf(before: Usage | undefined, now: Usage, seconds: number): Rates 
     connectionsPerSecond: rate('connections'),
     packetsPerSecond: rate('packets'),
     bytesPerSecond: rate('bytes'),
+    failuresPerSecond: rate('refusals') + rate('unanswered') + rate('resets'),
+    ...{ refusals, unanswered, resets, handshakeSeconds, handshakes },
   };
 }
 

@@ -1,15 +1,17 @@
 import { isProbe } from '../../model/probe-ports.ts';
-import { joinHostPort } from '../../net/address.ts';
+import { type Address, joinHostPort } from '../../net/address.ts';
 import { flowCodec, FlowFlags, FlowState, type MemberKey } from '../maps/layout.gen.ts';
 import { fieldOf, storedFlows } from '../maps/stored-flows.ts';
 import type { Tables } from '../maps/table.ts';
+import { type Health, healthOf } from './health.ts';
 
 /** How `uncounted` is split: see bpf/layout.h. */
 const BYTE_COUNT_BITS = 38n;
 
 /** What one backend of one Service port has carried. */
-export interface Usage {
+export interface Usage extends Health {
   readonly id: bigint;
+  readonly address: Address;
   /** Its address and port. */
   readonly backend: string;
   /** Flows in the table that are not closed. */
@@ -38,10 +40,19 @@ export async function readTotals({ traffic }: Tables): Promise<Usages> {
   return usages;
 }
 
+/** The totals with each backend's health, which does not lag. */
+export async function readHealthTotals(tables: Tables): Promise<Usages> {
+  const usages = await readTotals(tables);
+  for (const { key, value } of await tables.backend_health.dump()) {
+    if (!isProbe(key.id)) Object.assign(usageOf(usages, key), healthOf(value));
+  }
+  return usages;
+}
+
 /** Adds what flows have not yet handed in, which takes a walk through the flow table. */
 export async function readLiveUsage(tables: Tables): Promise<Usages> {
   // In this order, what is handed in meanwhile is missed for one reading and never counted twice.
-  const usages = await readTotals(tables);
+  const usages = await readHealthTotals(tables);
   const { id, backend, uncounted, flags, state } = flowCodec.fields;
   for await (const batch of storedFlows(tables.flows.map)) {
     for (const record of batch) {
@@ -63,12 +74,14 @@ function usageOf(usages: Usages, { id, address, port }: MemberKey): Usage {
   const key = `${id} ${backend}`;
   const usage = usages.get(key) ?? {
     id,
+    address,
     backend,
     open: 0,
     connections: 0,
     packets: 0,
     bytes: 0,
     moves: 0,
+    ...healthOf(),
   };
   usages.set(key, usage);
   return usage;

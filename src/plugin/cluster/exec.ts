@@ -68,7 +68,15 @@ export async function exec(
 
     const client = new Exec(withSignal(config, ending.signal));
     const streams = [into(stdout, noteStart), into(stderr), stdin ?? null] as const;
-    const opening: Promise<Socket> = client.exec(namespace, pod, container, [...command], ...streams, false, resolve);
+    const opening: Promise<Socket> = client.exec(
+      namespace,
+      pod,
+      container,
+      [...command],
+      ...streams,
+      false,
+      resolve,
+    );
     opening.then(
       (socket) => {
         socket.on('close', () => fail('the connection closed before it had answered'));

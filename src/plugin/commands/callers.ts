@@ -1,5 +1,5 @@
 import type { V1Node, V1Pod } from '@kubernetes/client-node';
-import { type Cell, type Columns, printJson, printRows, warn } from '../../cli/output.ts';
+import { type Columns, failureCell, printJson, printRows, warn } from '../../cli/output.ts';
 import { formatDuration } from '../../config/duration.ts';
 import { oneOf, period } from '../../config/values.ts';
 import type { CallersReport } from '../../diagnose/reports.ts';
@@ -14,15 +14,14 @@ import { inParallel } from '../progress.ts';
 /** An agent waits a little after the interval for late answers, and then reads its flows. */
 const FINISHING_MS = 5000;
 
-const failures = (count: number): Cell => (count > 0 ? { text: String(count), style: 'red' } : 0);
 const COLUMNS: Columns<CallerRow> = {
   CALLER: (row) => row.caller,
   OPEN: (row) => row.open,
   'CONN/S': (row) => row.perSecond.toFixed(1),
   NEW: (row) => row.connections,
-  REFUSED: (row) => failures(row.refused),
-  UNANSWERED: (row) => failures(row.unanswered),
-  DROPPED: (row) => failures(row.dropped),
+  REFUSED: (row) => failureCell(row.refused),
+  UNANSWERED: (row) => failureCell(row.unanswered),
+  DROPPED: (row) => failureCell(row.dropped),
 };
 const WIDE: Columns<CallerRow> = {
   ...COLUMNS,

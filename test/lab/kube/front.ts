@@ -83,7 +83,10 @@ async function serve(options: FrontOptions, request: IncomingMessage, response: 
 
 function sessionOf(socket: WebSocket, url: URL): Session {
   const stdin = new PassThrough();
-  socket.on('message', (data: Buffer) => data[0] === CHANNEL.STDIN && stdin.write(data.subarray(1)));
+  socket.on(
+    'message',
+    (data: Buffer) => data[0] === CHANNEL.STDIN && stdin.write(data.subarray(1)),
+  );
   const send = (channel: number, data: string | Buffer): void =>
     socket.send(Buffer.concat([Buffer.of(channel), Buffer.from(data)]));
   return {
@@ -105,6 +108,8 @@ function sessionOf(socket: WebSocket, url: URL): Session {
 /** Builds the plugin as `npm run build` does, into a folder that has nothing else. */
 export function installPlugin(directory: string): string {
   const file = join(directory, 'kubectl-holdfast');
-  execFileSync('npm', ['run', '--silent', 'build:plugin', '--', `--outfile=${file}`], { cwd: ROOT });
+  execFileSync('npm', ['run', '--silent', 'build:plugin', '--', `--outfile=${file}`], {
+    cwd: ROOT,
+  });
   return file;
 }

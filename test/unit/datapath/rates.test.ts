@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
+import { formatQuantile, healthOf } from '../../../src/datapath/observe/health.ts';
 import { rank } from '../../../src/datapath/observe/rates.ts';
 
 const web = { service: 'default/web', port: 'http' };
@@ -12,7 +13,7 @@ const names = new Map([
 function reading(atMs, ...rows) {
   const usages = rows.map(([id, backend, bytes]) => [
     backend,
-    { id, backend, open: 1, connections: 0, packets: 0, bytes },
+    { id, backend, open: 1, connections: 0, packets: 0, bytes, ...healthOf() },
   ]);
   return { atMs, names, usages: new Map(usages) };
 }
@@ -30,4 +31,11 @@ test('families add up, the busiest comes first, and a forgotten total is no nega
     ['default/web', 2, 400, ['v6', 'v4']],
     ['default/db', 1, 0, ['db']],
   ]);
+});
+
+test('a quantile of handshake time is the bound of its bucket', () => {
+  const handshakes = [0, 50, 0, 48, 0, 0, 0, 2];
+  const quantiles = [0.5, 0.9, 0.99].map((share) => formatQuantile(handshakes, share));
+  assert.deepEqual(quantiles, ['<0.26ms', '<4.1ms', '>260ms']);
+  assert.equal(formatQuantile(healthOf().handshakes, 0.5), undefined);
 });

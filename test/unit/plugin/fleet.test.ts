@@ -65,8 +65,11 @@ const kubeconfig = await startFront(folder, {
 
 function plugin(args, KUBECONFIG = kubeconfig) {
   return new Promise((resolve) => {
-    execFile(process.execPath, [program, ...args], { env: { KUBECONFIG } }, (error, stdout, stderr) =>
-      resolve({ status: error?.code ?? 0, stdout, stderr }),
+    execFile(
+      process.execPath,
+      [program, ...args],
+      { env: { KUBECONFIG } },
+      (error, stdout, stderr) => resolve({ status: error?.code ?? 0, stdout, stderr }),
     );
   });
 }
@@ -96,7 +99,10 @@ test('whatever a node does, it is a row', async () => {
     n001: () => {},
     n002: (session) => session.hangUp(),
     n003: 403,
-    n004: (session) => (session.stderr('holdfast: no agent is listening. Start it.'), session.exit(7)),
+    n004: (session) => (
+      session.stderr('holdfast: no agent is listening. Start it.'),
+      session.exit(7)
+    ),
     n005: (session) => (session.stdout('<html>'), session.exit(0)),
     n006: says({ ...HEALTHY, ready: false, problems: ['\x1b[2J\nnaïve'] }, 1),
     n007: says({ ...HEALTHY, rollout: { mode: 'shadow', agreements: '9', disagreements: '2' } }),
@@ -126,7 +132,12 @@ test("callers adds up a workload's pods, and lists pods only where there are cal
   const counts = { connections: 10, refused: 1, unanswered: 2, dropped: 0, open: 3 };
   const from = (...addresses) =>
     says({ seconds: 5, lost: 0, callers: addresses.map((address) => ({ address, ...counts })) });
-  behaviours = { all: from(), n001: from('10.0.1.1'), n002: from('10.0.2.1', '192.0.2.9'), n003: 500 };
+  behaviours = {
+    all: from(),
+    n001: from('10.0.1.1'),
+    n002: from('10.0.2.1', '192.0.2.9'),
+    n003: 500,
+  };
   requests.length = 0;
   const { status, stdout, stderr } = await plugin(['-n', 'shop', 'callers', 'db', '-o', 'wide']);
   assert.match(stdout, /^shop\/deployment\/cart +6 +4\.0 +20 +2 +4 +0 +n001 and n002 /m);
@@ -148,7 +159,10 @@ test('kubeconfigs are merged as kubectl merges them', async () => {
   writeFileSync(other, JSON.stringify({ clusters, users, contexts, 'current-context': 'guest' }));
   const files = [join(folder, 'missing'), kubeconfig, other].join(delimiter);
   assert.equal((await plugin(['status', '-lfirst=1'], files)).status, 0);
-  assert.match((await plugin(['status', '-lfirst=1', '--context=guest'], files)).stdout, /HTTP 401/);
+  assert.match(
+    (await plugin(['status', '-lfirst=1', '--context=guest'], files)).stdout,
+    /HTTP 401/,
+  );
 });
 
 test('a mistake gets one line and its own exit status', async () => {

@@ -8,15 +8,25 @@ import { judgeRollout, rowOf } from '../../../src/plugin/rollout.ts';
 import { denyingPolicies } from '../../../src/plugin/why/policy.ts';
 
 const SEEDED = { seed: 1, numRuns: 300 };
-const label = fc.stringMatching(/^[a-z][-a-z0-9]{0,20}$/).filter((one) => !/^(svc|services?|po|pods?|no|nodes?)$/.test(one));
+const label = fc
+  .stringMatching(/^[a-z][-a-z0-9]{0,20}$/)
+  .filter((one) => !/^(svc|services?|po|pods?|no|nodes?)$/.test(one));
 
 test('each way to write a name means the same', () => {
   const property = fc.property(label, label, label, (namespace, name, port) => {
-    const forms = [`${namespace}/${name}`, `svc/${namespace}/${name}`, `${name}.${namespace}.svc.cluster.local`];
+    const forms = [
+      `${namespace}/${name}`,
+      `svc/${namespace}/${name}`,
+      `${name}.${namespace}.svc.cluster.local`,
+    ];
     for (const text of forms) {
       assert.deepEqual(parseServiceName(`${text}:${port}`, 'other'), { namespace, name, port });
     }
-    assert.deepEqual(parseServiceName(`svc/${name}`, namespace), { namespace, name, port: undefined });
+    assert.deepEqual(parseServiceName(`svc/${name}`, namespace), {
+      namespace,
+      name,
+      port: undefined,
+    });
     for (const text of [name, `pod/${name}`, `${namespace}/${name}`]) {
       assert.deepEqual(parseClientName(text, namespace), { kind: 'pod', namespace, name });
     }
@@ -40,15 +50,24 @@ function segment(sequence, acknowledged, flags) {
 }
 
 test('a probe and its answers are recognised, in a tunnel too, and nothing else is', () => {
-  const tunnels = [(inner) => inner, (inner) => ipv4(4, inner), (inner) => ipv4(17, Buffer.alloc(30), inner)];
+  const tunnels = [
+    (inner) => inner,
+    (inner) => ipv4(4, inner),
+    (inner) => ipv4(17, Buffer.alloc(30), inner),
+  ];
   const tokens = fc.integer({ min: 2, max: 2 ** 32 - 1 });
   const property = fc.property(tokens, fc.constantFrom(...tunnels), (token, wrap) => {
     const kind = (packet) => recognise(wrap(packet), token)?.kind;
-    const error = (code) => ipv4(1, Buffer.of(3, code, 0, 0, 0, 0, 0, 0), segment(token, 0, 2).subarray(0, 28));
+    const error = (code) =>
+      ipv4(1, Buffer.of(3, code, 0, 0, 0, 0, 0, 0), segment(token, 0, 2).subarray(0, 28));
     assert.equal(kind(segment(token, 0, 0x02)), 'request');
     assert.equal(kind(segment(1, token + 1, 0x12)), 'answer');
     assert.equal(kind(segment(0, token + 1, 0x14)), 'reset');
-    assert.deepEqual([1, 3, 13].map(error).map(kind), ['host-unreachable', 'port-unreachable', 'prohibited']);
+    assert.deepEqual([1, 3, 13].map(error).map(kind), [
+      'host-unreachable',
+      'port-unreachable',
+      'prohibited',
+    ]);
     assert.equal(kind(segment(token - 1, token, 0x12)), undefined);
     // Cut short anywhere, it is still the probe or else nothing.
     const whole = wrap(error(3));
@@ -85,9 +104,12 @@ test('a NetworkPolicy is blamed only if none allows the connection', () => {
     spec: { podSelector: { matchLabels: { app } }, policyTypes: ['Ingress'], ingress },
   });
   const allows = (...policies) =>
-    denyingPolicies(policies, 'Ingress', { client, backend, protocol: 'TCP', port: 5432 }).length === 0;
+    denyingPolicies(policies, 'Ingress', { client, backend, protocol: 'TCP', port: 5432 })
+      .length === 0;
   const cart = { matchLabels: { app: 'cart' } };
-  const team = (operator, values) => ({ namespaceSelector: { matchExpressions: [{ key: 'team', operator, values }] } });
+  const team = (operator, values) => ({
+    namespaceSelector: { matchExpressions: [{ key: 'team', operator, values }] },
+  });
   const rules = [
     [true, {}],
     [false, { from: [{ podSelector: cart }] }],
@@ -107,7 +129,8 @@ test('a NetworkPolicy is blamed only if none allows the connection', () => {
 });
 
 test('a rollout is safe only on evidence', () => {
-  const isSafe = (rollout, source = {}) => judgeRollout([rowOf('n', 'p', { ready: true, rollout, source })]).safe;
+  const isSafe = (rollout, source = {}) =>
+    judgeRollout([rowOf('n', 'p', { ready: true, rollout, source })]).safe;
   assert.equal(isSafe({ mode: 'shadow', agreements: '5' }), true);
   assert.equal(isSafe({ mode: 'shadow', agreements: '0' }), false);
   assert.equal(isSafe({ mode: 'shadow', wanted: 'active', agreements: '5' }), false);
