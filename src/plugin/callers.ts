@@ -41,11 +41,12 @@ export function nameAddresses(
 }
 
 function workloadOf(pod: V1Pod): string {
-  const { namespace = '', labels, ownerReferences } = pod.metadata ?? {};
-  const owner = ownerReferences?.find(({ controller }) => controller);
+  const { metadata } = pod;
+  const namespace = metadata?.namespace ?? '';
+  const owner = metadata?.ownerReferences?.find(({ controller }) => controller);
   if (!owner || owner.kind === 'Node') return keyOf(pod);
   // A Deployment names its ReplicaSets after itself and the hash, which saves reading them.
-  const suffix = `-${labels?.['pod-template-hash'] ?? ''}`;
+  const suffix = `-${metadata?.labels?.['pod-template-hash'] ?? ''}`;
   return owner.kind === 'ReplicaSet' && owner.name.endsWith(suffix)
     ? `${namespace}/deployment/${owner.name.slice(0, -suffix.length)}`
     : `${namespace}/${owner.kind.toLowerCase()}/${owner.name}`;

@@ -68,7 +68,7 @@ export async function exec(
 
     const client = new Exec(withSignal(config, ending.signal));
     const streams = [into(stdout, noteStart), into(stderr), stdin ?? null] as const;
-    const opening: Promise<Socket> = client.exec(
+    const opening = client.exec(
       namespace,
       pod,
       container,
@@ -76,7 +76,7 @@ export async function exec(
       ...streams,
       false,
       resolve,
-    );
+    ) as Promise<Socket>;
     opening.then(
       (socket) => {
         socket.on('close', () => fail('the connection closed before it had answered'));

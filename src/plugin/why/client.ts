@@ -41,8 +41,8 @@ export async function nodeAddresses(api: Api, name: string): Promise<Address[]> 
 
 function podClient(pod: V1Pod): Client {
   const name = keyOf(pod);
-  const { phase = 'Pending', podIPs = [] } = pod.status ?? {};
-  const addresses = podIPs.flatMap(({ ip }) => parseAddress(ip) ?? []);
+  const phase = pod.status?.phase ?? 'Pending';
+  const addresses = pod.status?.podIPs?.flatMap(({ ip }) => parseAddress(ip) ?? []) ?? [];
   const node = pod.spec?.nodeName;
   if (node === undefined || addresses.length === 0 || ['Succeeded', 'Failed'].includes(phase)) {
     throw new HoldfastError('not-found', `${name} has no network: it is ${phase}`);

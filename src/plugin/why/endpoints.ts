@@ -38,16 +38,16 @@ export function endpointsOf(
 ): Endpoint[] {
   const podsByName = new Map(pods.map((pod) => [pod.metadata?.name, pod]));
   return slices.flatMap(({ addressType, ports, endpoints }) => {
-    // The API server writes an empty list as null.
-    const { port } = ports?.find(({ name = '' }) => name === (target.port.name ?? '')) ?? {};
+    const port = ports?.find(({ name = '' }) => name === (target.port.name ?? ''))?.port;
     if (addressType !== family || port === undefined) return [];
+    // The API server writes an empty list as null.
     return ((endpoints as typeof endpoints | null) ?? []).flatMap(
       ({ addresses: [first = ''], conditions, nodeName, targetRef }) => {
         const address = parseAddress(first);
         if (address === undefined) return [];
-        const { ready = true, serving = true, terminating = false } = conditions ?? {};
+        const isDraining = conditions?.terminating === true && conditions.serving !== false;
         const name = targetRef?.name ?? address;
-        const isUsable = ready || (serving && terminating);
+        const isUsable = conditions?.ready !== false || isDraining;
         return { address, port, name, node: nodeName, pod: podsByName.get(name), isUsable };
       },
     );
@@ -118,7 +118,8 @@ function isReady({ status }: V1Pod): boolean {
 function troubleOf(pod: V1Pod | undefined): string {
   if (!pod) return 'its EndpointSlice marks as not ready';
   if (pod.metadata?.deletionTimestamp) return 'is terminating';
-  const { phase = 'Pending', containerStatuses = [] } = pod.status ?? {};
+  const phase = pod.status?.phase ?? 'Pending';
+  const containerStatuses = pod.status?.containerStatuses ?? [];
   const [reason] = containerStatuses.flatMap(({ state }) => state?.waiting?.reason ?? []);
   if (reason !== undefined) return `is in ${reason}`;
   return phase === 'Running' ? 'is running but fails its readiness checks' : `is ${phase}`;

@@ -87,12 +87,11 @@ function isPort({ protocol = 'TCP', port, endPort }: V1NetworkPolicyPort, to: Co
 }
 
 function selects(selector: V1LabelSelector | undefined, labels: Labels = {}): boolean {
-  const { matchLabels = {}, matchExpressions = [] } = selector ?? {};
   const valueOf = (key: string): string | undefined =>
     Object.hasOwn(labels, key) ? labels[key] : undefined;
   return (
-    Object.entries(matchLabels).every(([key, value]) => valueOf(key) === value) &&
-    matchExpressions.every(({ key, operator, values }) => {
+    Object.entries(selector?.matchLabels ?? {}).every(([key, value]) => valueOf(key) === value) &&
+    (selector?.matchExpressions ?? []).every(({ key, operator, values }) => {
       const value = valueOf(key);
       const isThere = value !== undefined && (!values?.length || values.includes(value));
       return isThere === (operator === 'In' || operator === 'Exists');
