@@ -1,0 +1,32 @@
+// The differential test on nodes as Calico leaves them.
+import { test } from 'node:test';
+import { assertMatchesKubeProxy, hostEndpointCases } from '../lab/differential/index.ts';
+import { networkPolicyCases, nodeSocketCases, startScene } from '../lab/differential/index.ts';
+import { ControlPlane } from '../lab/index.ts';
+import { iptables } from '../lab/iptables.ts';
+
+const source = await ControlPlane.start();
+
+for (const network of ['calico', 'calico-vxlan']) {
+  test(network, async (t) => {
+    const { scene, table } = await startScene(t, { network, source });
+    const policyCases = await networkPolicyCases(scene, table);
+    const everything = (rows) => [...rows, ...nodeSocketCases(scene, rows), ...policyCases];
+
+    await t.test('with NetworkPolicy', (t) =>
+      assertMatchesKubeProxy(t, scene, everything(table), { nat: 'netfilter' }),
+    );
+
+    if (network === 'calico') {
+      await t.test('and a host endpoint with pre-DNAT policy', async (t) => {
+        const rows = await hostEndpointCases(scene, table);
+        await assertMatchesKubeProxy(t, scene, everything(rows), { nat: 'netfilter' });
+      });
+    } else {
+      await t.test("and Docker's FORWARD policy", async (t) => {
+        await iptables(scene.node, () => ({ filter: ':FORWARD DROP' }));
+        await assertMatchesKubeProxy(t, scene, everything(table), { nat: 'netfilter' });
+      });
+    }
+  });
+}
