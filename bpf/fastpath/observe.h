@@ -73,7 +73,9 @@ enum { LOST_TRACK = 8 };
 INLINE void pass_boundary(struct fast_flow *flow, const struct segment *segment, bool is_exact) {
   struct fast_flow *partner = find_partner(flow);
   if (segment->flags & TCP_SYN) {
-    flow->strays = LOST_TRACK;
+    // Anyone can send a SYN. Only its acceptance means that the sequence numbers start afresh.
+    if ((segment->flags & TCP_ACK) && partner)
+      flow->strays = partner->strays = LOST_TRACK;
     flow->has_sent_fin = false;
     flow->is_skipped = needs_care(flow);
     // Whichever connection goes on must prove itself busy again.
@@ -116,12 +118,12 @@ SUBPROGRAM int pass_cached(struct __sk_buff *skb, struct fast_flow *flow,
     return TC_NEXT;
   bool ends = segment->flags & (TCP_FIN | TCP_RST);
   bool is_exact = segment->sequence == flow->next;
-  if (skb->ifindex == flow->arrival.ifindex && !(segment->flags & TCP_SYN) &&
-      !follow_sequence(flow, segment)) {
+  if (!(segment->flags & TCP_SYN) && !follow_sequence(flow, segment)) {
     // A liberal entry would believe it, though neither end will.
     if (ends && needs_care(flow) && flow->strays < LOST_TRACK)
       return TC_ACT_SHOT;
-    if (!ends && ++flow->strays >= LOST_TRACK) {
+    if (!ends && skb->ifindex == flow->arrival.ifindex &&
+        (!flow->is_skipped || ++flow->strays >= LOST_TRACK)) {
       flow->next = segment->sequence_end;
       flow->strays = 0;
     }

@@ -18,5 +18,10 @@ SUBPROGRAM int is_service_traffic(struct __sk_buff *skb, const struct tuple *arr
   struct member_key member = {};
   if (goes_to_local_backend(arriving) || find_service_flow(arriving, &member, false))
     return true;
+  // The flow table knows an answer that is not masqueraded only as it leaves the node.
+  struct tuple leaving = *arriving;
+  leaving.side = SIDE_EGRESS;
+  if (find_service_flow(&leaving, &member, false))
+    return true;
   return is_enabled(SETTINGS_NETFILTER) && read_tracking(skb, arriving, false) & TRACKING_DNAT;
 }

@@ -29,10 +29,10 @@ const ETHERNET_HEADER = Buffer.alloc(14);
 
 const groups = (...numbers: number[]): number =>
   numbers.reduce((mask, number) => mask + 2 ** (number - 1), 0);
-/** RTNLGRP_LINK and TC. */
-const DEVICE_EVENTS = groups(1, 4);
-/** RTNLGRP_NEIGH and NEXTHOP, and each family's IFADDR, ROUTE, RULE and NETCONF. */
-const ROUTING_EVENTS = groups(3, 32, 5, 7, 8, 24, 9, 11, 19, 25);
+/** RTNLGRP_LINK and TC, and each family's IFADDR. */
+const DEVICE_EVENTS = groups(1, 4, 5, 9);
+/** RTNLGRP_NEIGH and NEXTHOP, and each family's ROUTE, RULE and NETCONF. */
+const ROUTING_EVENTS = groups(3, 32, 7, 8, 24, 11, 19, 25);
 /** XFRMNLGRP_EXPIRE and POLICY. */
 const IPSEC_EVENTS = groups(2, 4);
 
