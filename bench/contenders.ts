@@ -5,8 +5,13 @@ export const CONTENDERS = {
   iptables: { label: 'kube-proxy iptables', proxy: 'iptables', flags: [] },
   nftables: { label: 'kube-proxy nftables', proxy: 'nftables', flags: [] },
   holdfast: { label: 'Holdfast', proxy: 'holdfast', flags: [] },
+  netfilter: { label: 'Holdfast, netfilter NAT', proxy: 'holdfast', flags: ['--nat=netfilter'] },
+  stack: {
+    label: 'Netfilter NAT, no fast path',
+    proxy: 'holdfast',
+    flags: ['--nat=netfilter', '--short-cut=off'],
+  },
   xdp: { label: 'Holdfast, XDP', proxy: 'holdfast', flags: ['--xdp=native'] },
-  sockets: { label: 'Holdfast, pod sockets', proxy: 'holdfast', flags: ['--socket-lb=all'] },
 } as const satisfies Record<string, { label: string; proxy: ProxyKind; flags: readonly string[] }>;
 
 export type Contender = keyof typeof CONTENDERS;

@@ -2,7 +2,7 @@
 //                         [--publish] [MEASURE]...
 import { availableParallelism, cpus, release } from 'node:os';
 import { parseArgs } from 'node:util';
-import { NETWORKS, run } from '../test/lab/index.ts';
+import { NETWORKS, PROJECT_ROOT, run } from '../test/lab/index.ts';
 import { commands } from './commands.ts';
 import { type Contender, CONTENDERS } from './contenders.ts';
 import { changes, scale } from './control/scale.ts';
@@ -10,15 +10,18 @@ import { sync } from './control/sync.ts';
 import { deadBackend } from './dead-backend.ts';
 import { flows } from './forwarding/flows.ts';
 import { forwarding } from './forwarding/index.ts';
+import { overflow } from './forwarding/overflow.ts';
 import type { Measure, Session } from './measure.ts';
 import { publish } from './report/publish.ts';
 import { figure, loadResults, type Run, saveResults } from './report/results.ts';
+import { speedOf } from './report/speed.ts';
 import { tableOf } from './report/table.ts';
 import { sockets } from './sockets/index.ts';
 
 const MEASURES = {
   forwarding,
   sockets,
+  overflow,
   sync,
   scale,
   changes,
@@ -53,14 +56,19 @@ async function describeMachine(): Promise<string> {
   );
   const linux = /^\d+\.\d+/.exec(release())?.[0];
   const hardware = `${cpus()[0]?.model}, ${availableParallelism()} cores`;
-  return `${hardware}, Linux ${linux}, Node ${process.versions.node}, ${(await Promise.all(tools)).join(', ')}.`;
+  const commit = await run(['git', '-C', PROJECT_ROOT, 'describe', '--always', '--exclude=*']);
+  return `Commit ${commit.trim()}, ${hardware}, Linux ${linux}, Node ${process.versions.node}, ${(await Promise.all(tools)).join(', ')}.`;
 }
 
 const { values, positionals } = parseArgs({
   options: {
     rounds: { type: 'string', default: '3' },
     cap: { type: 'string', default: '150' },
-    network: { type: 'string', multiple: true, default: ['routed', 'bridge', 'vxlan'] },
+    network: {
+      type: 'string',
+      multiple: true,
+      default: ['routed', 'calico', 'flannel', 'calico-vxlan'],
+    },
     proxy: { type: 'string', multiple: true },
     publish: { type: 'boolean' },
   },
@@ -86,6 +94,9 @@ for (const name of choose(Object.keys(MEASURES) as (keyof typeof MEASURES)[], po
   console.error(name);
   await MEASURES[name]({ ...settings, record });
   console.log(`\n## ${name}\n\n${tableOf(result)}\n\n${machine}\n`);
+  const speed = speedOf({ [name]: result });
+  if (name === 'sockets' || name === 'forwarding')
+    console.log(`Speed against kube-proxy nftables:\n\n${speed}\n`);
   if (!values.publish) continue;
   const results = { ...loadResults(), [name]: result };
   saveResults(results);

@@ -21,7 +21,7 @@ export type Measure = (session: Session) => Promise<void>;
 /** By row, what takes one sample. */
 export type Trials = Readonly<Record<string, () => Promise<number>>>;
 
-const TURNS_PER_ROUND = 10;
+const TURNS_PER_ROUND = 7;
 
 /**
  * A shared host changes speed from one second to the next. So all contenders stand ready at once and
@@ -40,7 +40,8 @@ export async function inTurns(
         if (trial) record(`${label}: ${row}`, contender, await trial());
       }
     }
-    order.reverse();
+    // No contender always follows the same other, or always starts a row.
+    order.push(...order.splice(0, 1));
   }
 }
 

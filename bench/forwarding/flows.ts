@@ -39,9 +39,9 @@ export const flows: Measure = async ({ record, rounds }) => {
 };
 
 /** Starts Holdfast on the rig and has it hold `count` flows. Returns a frame of each. */
-export async function fillFlows(rig: Rig, count: number): Promise<Buffer> {
+export async function fillFlows(rig: Rig, count: number, flags: string[] = []): Promise<Buffer> {
   await rig.addBackends(64);
-  await rig.node.useProxy('holdfast', flagsWithRoomFor(count));
+  await rig.node.useProxy('holdfast', [...flagsWithRoomFor(count), ...flags]);
   const frames = await rig.frames(count);
   await rig.forwardingCost(frames, 1);
   await requireHeld(rig, count);

@@ -15,16 +15,20 @@ export const forwarding: Measure = async (session) => {
       (await cost) - (await idle.generatorCost(FLOWS));
 
     const trials = new Map<Contender, Trials>();
-    for (const contender of session.among('iptables', 'nftables', 'holdfast', 'xdp')) {
-      const forward = await setUp(lab, client, contender);
-      trials.set(contender, { 'forwarded, ns': () => net(forward()) });
+    const more = network === 'routed' ? (['iptables', 'stack', 'xdp'] as const) : [];
+    for (const contender of session.among('nftables', 'holdfast', 'netfilter', ...more)) {
+      const { nodePort, pod } = await setUp(lab, client, contender);
+      trials.set(contender, {
+        'from a NodePort, ns': () => net(nodePort()),
+        ...(contender !== 'xdp' && { 'from a pod, ns': () => net(pod()) }),
+      });
     }
     for (const contender of network === 'routed' ? session.among('holdfast', 'xdp') : []) {
       const bounce = await setUpBare(lab, client, BARE_HOOKS[contender]);
       const bare = { 'sent back by an empty program, ns': () => net(bounce()) };
       trials.set(contender, { ...trials.get(contender), ...bare });
     }
-    await inTurns(session, network, trials);
+    await inTurns({ ...session, rounds: Math.ceil(session.rounds / 2) }, network, trials);
     await lab.stop();
   }
 };
@@ -32,15 +36,27 @@ export const forwarding: Measure = async (session) => {
 /** Nanoseconds for each packet, the generator's cost included. */
 type Cost = () => Promise<number>;
 
-async function setUp(lab: Lab, client: Host, contender: Contender): Promise<Cost> {
+async function setUp(
+  lab: Lab,
+  client: Host,
+  contender: Contender,
+): Promise<{ nodePort: Cost; pod: Cost }> {
   const rig = await Rig.addTo(lab, client);
   await rig.node.useProxy(CONTENDERS[contender].proxy, CONTENDERS[contender].flags);
   await lab.synced();
-  const frames = await rig.frames(FLOWS);
-  await rig.establish(frames);
-  // Flannel masquerades these flows, so they leave as skbs whichever hook met them first.
-  const leavesByXdp = contender === 'xdp' && lab.network !== 'vxlan';
-  return () => (leavesByXdp ? rig.forwardingCostToXdpSink(frames) : rig.forwardingCost(frames));
+  const [outside, inside] = [await rig.frames(FLOWS), await rig.podFlows(FLOWS)];
+  // Turns are far apart, and nothing answers during them.
+  await rig.node.sysctl({
+    'net.netfilter.nf_conntrack_udp_timeout': 600,
+    'net.netfilter.nf_conntrack_udp_timeout_stream': 600,
+  });
+  await rig.establish(outside);
+  await rig.establish(inside.frames, inside.pod);
+  return {
+    nodePort: () =>
+      contender === 'xdp' ? rig.forwardingCostToXdpSink(outside) : rig.forwardingCost(outside),
+    pod: () => rig.forwardingCost(inside.frames, undefined, inside.pod),
+  };
 }
 
 async function setUpBare(lab: Lab, client: Host, hook: 'tc' | 'xdp'): Promise<Cost> {

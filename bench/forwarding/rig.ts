@@ -90,14 +90,29 @@ export class Rig {
     return frames;
   }
 
+  /** Adds a pod to the node, and returns flows from it to the ClusterIP. */
+  async podFlows(flows: number): Promise<{ pod: Host; frames: Buffer }> {
+    const { lab, node, service } = this.#parts;
+    const pod = await lab.addPod(`client-${node.name}`, node, { serve: false });
+    const [neighbour] = JSON.parse(await pod.run('ip -4 -json neighbour show dev eth0'.split(' ')));
+    const to = { ...service.clusterIP('UDP'), mac: neighbour.lladdr };
+    const from = { mac: await macOf(pod, 'eth0'), address: pod.address.IPv4 };
+    const frames = Array.from({ length: flows }, (_, i) =>
+      udpFrame({ ...from, port: 20_000 + i }, to),
+    );
+    return { pod, frames: Buffer.concat(frames) };
+  }
+
   /** Has the real backend answer each flow once, so that every proxy knows it as established. */
-  async establish(frames: Buffer): Promise<void> {
-    const { node, client, service } = this.#parts;
+  async establish(frames: Buffer, pod?: Host): Promise<void> {
+    const { node, service } = this.#parts;
+    const client = pod ?? this.#parts.client;
+    const { address, port } = pod ? service.clusterIP() : service.nodePort(node);
     await client.nft(`
       table netdev sink {
         chain ingress {
           type filter hook ingress device eth0 priority 0
-          ip saddr ${node.address.IPv4} udp sport ${service.nodePortNumber} counter drop
+          ip saddr ${address} udp sport ${port} counter drop
         }
       }`);
     const answers = async (): Promise<number> =>
@@ -108,7 +123,7 @@ export class Rig {
       end += FLOWS_OPENED_AT_ONCE
     ) {
       const some = frames.subarray((end - FLOWS_OPENED_AT_ONCE) * FRAME_BYTES, end * FRAME_BYTES);
-      await this.#send(some, FLOWS_OPENED_AT_ONCE, 1);
+      await this.#send(some, FLOWS_OPENED_AT_ONCE, 1, pod);
       await waitFor(`${end} flows to be answered`, async () => (await answers()) === end, {
         intervalMs: 5,
       });
@@ -125,7 +140,7 @@ export class Rig {
    * Nanoseconds for each packet forwarded, the generator's cost included. Taken off its bridge, the
    * far end of the uplink counts each frame and discards it unread.
    */
-  async forwardingCost(frames: Buffer, bursts = BURSTS): Promise<number> {
+  async forwardingCost(frames: Buffer, bursts = BURSTS, pod?: Host): Promise<number> {
     const { router } = this.lab;
     const counters = async (): Promise<{ packets: number }> => {
       const links = await router.run(['ip', '-json', '-stats', 'link', 'show', this.#wire]);
@@ -134,7 +149,7 @@ export class Rig {
 
     await router.ip(`link set ${this.#wire} nomaster`);
     const before = await counters();
-    const cost = await this.#bestBurst(frames, bursts);
+    const cost = await this.#bestBurst(frames, bursts, pod);
     const arrived = (await counters()).packets - before.packets;
     await router.ip(`link set ${this.#wire} master lan`);
 
@@ -152,15 +167,18 @@ export class Rig {
     return cost;
   }
 
-  async #bestBurst(frames: Buffer, bursts: number): Promise<number> {
+  async #bestBurst(frames: Buffer, bursts: number, pod?: Host): Promise<number> {
     const packets = packetsPerBurst(frames);
-    return Math.min(...(await this.#send(frames, packets, bursts))) / packets;
+    return Math.min(...(await this.#send(frames, packets, bursts, pod))) / packets;
   }
 
-  async #send(frames: Buffer, packets: number, bursts: number): Promise<number[]> {
+  async #send(frames: Buffer, packets: number, bursts: number, pod?: Host): Promise<number[]> {
     const counts = [FRAME_BYTES, packets, bursts].map(String);
-    const command = [await compile('forwarding/generator.c'), this.#wire, ...counts];
-    return (await this.lab.router.run(command, { input: frames })).trim().split('\n').map(Number);
+    const command = [await compile('forwarding/generator.c'), pod ? 'eth0' : this.#wire, ...counts];
+    return (await (pod ?? this.lab.router).run(command, { input: frames }))
+      .trim()
+      .split('\n')
+      .map(Number);
   }
 }
 

@@ -3,6 +3,7 @@ import { mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { chartOf } from './chart.ts';
 import type { Results } from './results.ts';
 import { tableOf } from './table.ts';
+import { speedOf } from './speed.ts';
 import { targetsOf } from './targets.ts';
 
 const DOCS = new URL('../../docs/', import.meta.url);
@@ -10,7 +11,7 @@ const CHARTS = [
   [
     'forwarding',
     'forwarding',
-    'routed: forwarded, ns',
+    'routed: from a NodePort, ns',
     'Node CPU per forwarded NodePort packet, ns',
   ],
   [
@@ -25,6 +26,7 @@ const CHARTS = [
 export function publish(results: Results): void {
   const page = new URL('performance.md', DOCS);
   const section = (name: string): string => {
+    if (name === 'speed') return speedOf(results);
     if (name === 'targets') return targetsOf(results);
     const run = results[name];
     return run ? tableOf(run) : 'Not measured.';

@@ -1,6 +1,7 @@
 // The project's targets, judged from the results. Each ratio is taken within one run.
-import type { Contender } from '../contenders.ts';
+import { comparer, samplesOf } from './compare.ts';
 import { figure, median, type Results } from './results.ts';
+import { ASPECTS, NAT_MODES, SPEED_TARGETS } from './speed.ts';
 import { markdownTable } from './table.ts';
 
 type Verdict = readonly [measure: string, target: string, result: string, met: string];
@@ -19,78 +20,49 @@ function judge(
   return [measure, goal, `${shown}${unit}`, met ? 'met' : '**missed**'];
 }
 
-/** These measures' contenders take turns, so their samples are compared turn by turn. */
-const IN_TURNS = ['forwarding', 'sockets'];
-
-function samplesOf(results: Results, measure: string, row: string, of: Contender): number[] {
-  return results[measure]?.rows[row]?.[of]?.samples ?? [NaN];
-}
-
-/** Compares one contender with the best of others. Above 1 means that it does better. */
-function comparer(results: Results, measure: string) {
-  return (
-    row: string,
-    own: Contender,
-    others: Contender[] = ['iptables', 'nftables'],
-    otherRow = row,
-  ): number => {
-    const mine = samplesOf(results, measure, row, own);
-    const leads = others.map((other) => {
-      const theirs = samplesOf(results, measure, otherRow, other);
-      const ratio = IN_TURNS.includes(measure)
-        ? median(mine.map((sample, turn) => sample / (theirs[turn] ?? NaN)))
-        : median(mine) / median(theirs);
-      return row.endsWith('/s') ? ratio : 1 / ratio;
-    });
-    return Math.min(...leads);
-  };
-}
-
+/** Against kube-proxy's nftables mode, and for the worse of the two NAT modes. */
 function packetTargets(results: Results): Verdict[] {
-  const [forwarding, sockets] = [comparer(results, 'forwarding'), comparer(results, 'sockets')];
-  const aspects = ['round trip, µs', 'throughput, Gbit/s', 'connections/s'];
-  const perAspect = aspects.flatMap((aspect) => {
-    const [service, direct] = [
-      `routed: pod to ClusterIP, ${aspect}`,
-      `routed: pod to pod, ${aspect}`,
-    ];
-    const name = aspect.replace(/, .*|\/s/, '');
-    return [
-      judge(
-        `Pod to ClusterIP, ${name}: speed against kube-proxy`,
-        'at least',
-        1,
-        sockets(service, 'holdfast'),
-      ),
-      judge(
-        `The same with pod sockets, against no proxy`,
-        'at least',
-        0.97,
-        sockets(service, 'sockets', ['none'], direct),
-      ),
-      judge(
-        `Pod to pod, ${name}: speed against no proxy`,
-        'at least',
-        0.97,
-        sockets(direct, 'holdfast', ['none']),
-      ),
-    ];
-  });
+  const worseMode = (measure: string, row: string): number =>
+    Math.min(...NAT_MODES.map((mode) => comparer(results, measure)(row, mode, ['nftables'])));
+  const perNetwork = Object.entries(SPEED_TARGETS).flatMap(([network, targets]) =>
+    ASPECTS.flatMap(({ title, measure, row, target }) =>
+      target
+        ? [
+            judge(
+              `${network}: ${title}`,
+              'at least',
+              targets[target],
+              worseMode(measure, `${network}: ${row}`),
+            ),
+          ]
+        : [],
+    ),
+  );
+  const bystanders = ['round trip, µs', 'throughput, Gbit/s', 'connections/s'].map((aspect) =>
+    judge(
+      `Pod to pod, ${aspect.replace(/, .*|\/s/, '')}: speed against no proxy`,
+      'at least',
+      0.98,
+      comparer(results, 'sockets')(`routed: pod to pod, ${aspect}`, 'holdfast', ['none']),
+    ),
+  );
+  const xdp = comparer(results, 'forwarding')('routed: from a NodePort, ns', 'xdp', ['nftables']);
+  const overflow = comparer(results, 'overflow')(
+    'routed: with the fast path, ns',
+    'holdfast',
+    ['holdfast'],
+    'routed: without it, ns',
+  );
   return [
+    ...perNetwork,
+    judge('routed: CPU per packet from a NodePort, with XDP', 'at least', 3.6, xdp),
+    ...bystanders,
     judge(
-      'CPU per forwarded packet: less than kube-proxy',
+      '100 times more flows than the cache holds: against no fast path',
       'at least',
-      2.2,
-      forwarding('routed: forwarded, ns', 'holdfast'),
+      0.95,
+      overflow,
     ),
-    judge('The same with XDP', 'at least', 3.6, forwarding('routed: forwarded, ns', 'xdp')),
-    judge(
-      'New NodePort connections: against kube-proxy',
-      'at least',
-      1,
-      sockets('routed: NodePort, connections/s', 'holdfast'),
-    ),
-    ...perAspect,
   ];
 }
 

@@ -2,16 +2,19 @@
 //        peer MODE ADDRESS PORT TRIALS     prints nanoseconds for one operation, in each trial
 //        peer await ADDRESS PORT LETTER    prints the time once the server with the letter answers
 //
-// MODE is round-trip, connect (with one request, and closed by a reset) or stream (64 KiB).
+// MODE is round-trip, connect (with one request, and closed by a reset), stream (64 KiB) or query
+// (one datagram and its answer, on a new socket).
 #include "../tool.h"
 
 #include <arpa/inet.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-static const long long TRIAL_NS = 8000000, LONGEST_WAIT_NS = 900000000000;
+static const long long TRIAL_NS = 5000000, LONGEST_WAIT_NS = 900000000000;
+enum { LONGEST_RUN_SECONDS = 30 };
 static char block[1 << 16];
 static struct sockaddr_in server = {.sin_family = AF_INET};
 
@@ -33,7 +36,23 @@ static char ask(int fd) {
   return letter;
 }
 
+static void *serve_datagrams(void *bound) {
+  for (int fd = *(int *)bound;;) {
+    char request;
+    struct sockaddr_in client;
+    socklen_t size = sizeof client;
+    if (recvfrom(fd, &request, 1, 0, (struct sockaddr *)&client, &size) != 1)
+      return NULL;
+    sendto(fd, &request, 1, 0, (struct sockaddr *)&client, size);
+  }
+}
+
 static void serve(char letter) {
+  pthread_t thread;
+  int datagrams = socket(AF_INET, SOCK_DGRAM, 0);
+  if (datagrams < 0 || bind(datagrams, (struct sockaddr *)&server, sizeof server) < 0 ||
+      pthread_create(&thread, NULL, serve_datagrams, &datagrams))
+    err(1, "serve UDP");
   int listener = new_socket();
   if (bind(listener, (struct sockaddr *)&server, sizeof server) < 0 || listen(listener, 128) < 0)
     err(1, "listen");
@@ -58,8 +77,18 @@ static bool connect_once(int held __attribute__((unused))) {
   return answered;
 }
 
+static bool query(int held __attribute__((unused))) {
+  int fd = socket(AF_INET, SOCK_DGRAM, 0);
+  if (fd < 0)
+    err(1, "socket");
+  bool answered = dial(fd) && ask(fd);
+  close(fd);
+  return answered;
+}
+
 static void time_trials(bool (*operation)(int held), long trials) {
-  int held = operation == connect_once ? -1 : new_socket();
+  alarm(LONGEST_RUN_SECONDS); // A datagram may be lost.
+  int held = operation == connect_once || operation == query ? -1 : new_socket();
   if (held >= 0 && !dial(held))
     err(1, "connect");
   for (long trial = 0; trial < trials; trial++) {
@@ -90,7 +119,7 @@ static void await(char letter) {
 
 int main(int argc, char **argv) {
   if (argc != 5 || inet_pton(AF_INET, argv[2], &server.sin_addr) != 1)
-    errx(2, "usage: peer serve|await|round-trip|connect|stream ADDRESS PORT LETTER|TRIALS");
+    errx(2, "usage: peer serve|await|round-trip|connect|stream|query ADDRESS PORT LETTER|TRIALS");
   server.sin_port = htons(parse_count(argv[3], 0xffff));
   setlinebuf(stdout);
   stay_on_first_cpu();
@@ -102,6 +131,8 @@ int main(int argc, char **argv) {
     await(argv[4][0]);
   else if (strcmp(mode, "connect") == 0)
     time_trials(connect_once, parse_count(argv[4], 100));
+  else if (strcmp(mode, "query") == 0)
+    time_trials(query, parse_count(argv[4], 100));
   else
     time_trials(strcmp(mode, "stream") == 0 ? stream : round_trip, parse_count(argv[4], 100));
   return 0;

@@ -4,7 +4,7 @@ import type { Target } from '../../test/lab/traffic/types.ts';
 import { compile } from '../measure.ts';
 
 export const PEER_PORT = 9000;
-const TRIALS = 5;
+const TRIALS = 4;
 
 async function command(
   mode: string,
@@ -24,7 +24,7 @@ export async function serve(host: Host, letter = 'a'): Promise<void> {
 /** Nanoseconds for one operation, in the best trial. */
 export async function bestTime(
   host: Host,
-  mode: 'round-trip' | 'connect' | 'stream',
+  mode: 'round-trip' | 'connect' | 'stream' | 'query',
   target: Target,
 ): Promise<number> {
   const times = await host.run(await command(mode, target, String(TRIALS)));
