@@ -5,7 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { metric } from '../lab/agent.ts';
 import { conntrackEntry, crossings, dialStream, serveStreams } from '../lab/fast-path/index.ts';
 import { speedUp, stackPackets, STREAM_PORT, talkOn } from '../lab/fast-path/index.ts';
-import { checkEveryLeg, setUpLegs } from '../lab/fast-path/legs.ts';
+import { checkEveryLeg, checkQueries, setUpLegs } from '../lab/fast-path/legs.ts';
 import { eventually, Lab, SERVER_PORT, tcp } from '../lab/index.ts';
 import { addRules } from '../lab/packets/conditions.ts';
 import { Tap } from '../lab/packets/tap.ts';
@@ -121,7 +121,7 @@ describe('on a routed network that drops invalid packets', () => {
     });
   }
 
-  test('a FIN or a reset from outside the window ends nothing', async (t) => {
+  test('segments from outside the window end nothing', async (t) => {
     const [sender, receiver] = [await Tap.open(t, client), await Tap.open(t, far)];
     const stream = await fastStream(t);
     const { segment } = await receiver.take(
@@ -135,7 +135,8 @@ describe('on a routed network that drops invalid packets', () => {
       to: [address, port],
       sequence: (segment.readUInt32BE(4) + 2 ** 30) >>> 0,
     } as const;
-    sender.send(build({ ...stray, flags: TCP.FIN | TCP.ACK }), build({ ...stray, flags: TCP.RST }));
+    const flags = [TCP.SYN, TCP.ACK, TCP.FIN | TCP.ACK, TCP.RST, TCP.SYN];
+    sender.send(...flags.map((each) => build({ ...stray, flags: each })));
     await speedUp(nodes, stream.talk);
     assert.deepEqual(await states(stream), ['ESTABLISHED', 'ESTABLISHED']);
   });
@@ -271,21 +272,5 @@ describe('over VXLAN, under netfilter NAT', () => {
 
   test('every leg leaves the stack, and so do the outer packets', () => checkEveryLeg(legs));
 
-  test('a query crosses the stack, but its outer packet does not', async () => {
-    const { nodes, client, toFar } = legs;
-    const ask = async (count) => {
-      while (count-- > 0) assert.equal((await client.probe(toFar.clusterIP('UDP'))).backend, 'far');
-    };
-    const direct = async (count) => {
-      const target = { protocol: 'UDP', address: client.address.IPv4, port: SERVER_PORT };
-      while (count-- > 0) await legs.far.probe(target);
-    };
-    await eventually(
-      async () => {
-        const [[service], [other]] = [await crossings(nodes, ask), await crossings(nodes, direct)];
-        assert.ok(service >= 2 && service < other - 0.75, `${service} and ${other}`);
-      },
-      { timeoutMs: 20_000 },
-    );
-  });
+  test('a query crosses the stack, but its outer packets do not', () => checkQueries(legs));
 });

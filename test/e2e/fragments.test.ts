@@ -128,7 +128,7 @@ describe('on the network routed', () => {
   testEveryOrder();
   testRealSockets();
 
-  test('a large reply arrives on a short cut that conntrack has long forgotten', async () => {
+  test('a large reply arrives on a flow that conntrack has forgotten', async () => {
     const { node, clients, backends } = scene;
     const [flows, port] = [[], freshPort()];
     const options = { backends: [backends.remote], targetPort: port };
@@ -143,7 +143,6 @@ describe('on the network routed', () => {
       await client.send(target, Buffer.from('question'));
       flows.push({ name: family, target, server, client, asker: (await server.receive()).from });
     }
-    // Conntrack sees no packet after the first, so it drops its entry in half a minute.
     await node.run(['conntrack', '--flush']);
     await checkEach(flows, async ({ target, server, client, asker }) => {
       const reply = randomBytes(4000);

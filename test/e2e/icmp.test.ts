@@ -3,6 +3,7 @@ import assert from 'node:assert/strict';
 import { before, describe, test } from 'node:test';
 import { eventually, FAMILIES, ROUTER_ADDRESS } from '../lab/index.ts';
 import { addRules } from '../lab/links.ts';
+import { talkOn } from '../lab/fast-path/index.ts';
 import { kernelCount, restartProxy, sentByXdp, useXdp } from '../lab/packets/conditions.ts';
 import { UdpSocket } from '../lab/packets/sockets.ts';
 import { Tap } from '../lab/packets/tap.ts';
@@ -30,7 +31,7 @@ for (const host of [...lab.nodes, lab.router]) {
 
 // The paths differ only for flows from outside to another node, so the rest are tried once.
 const PATHS = [
-  { path: 'on the short cut', all: true, prepare: () => {} },
+  { path: 'on the fast path', all: true, prepare: () => {} },
   { path: 'on the stack', prepare: () => restartProxy(node, ['--short-cut=off']) },
   { path: 'in XDP', prepare: () => useXdp(scene) },
 ];
@@ -55,6 +56,8 @@ for (const { path, all, prepare } of PATHS) {
         await checkEach(ways, async ({ target, unconnected }) => {
           const flow = await from.connect(target, { unconnected });
           assertResult(flow.first, place);
+          // Enough for the fast path to take it.
+          await talkOn(flow)(40);
           if (protocol === 'TCP')
             return assertResult(await flow.request({ bytes: 200_000 }), place);
           // The datagram that finds the limit is lost, as with no proxy.

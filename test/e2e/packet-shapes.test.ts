@@ -55,6 +55,20 @@ async function checkFlowsByHand(t, check) {
       from.send(build(sent));
       return to.take('the datagram', ({ segment }) => segment.subarray(8).equals(sent.payload));
     };
+    const warmUp = async () => {
+      for (let round = 0; round < 12; round++) {
+        const request = await carry(client, way.server, datagram(ends, randomBytes(200)));
+        const reply = await carry(
+          way.server,
+          client,
+          datagram(reversed(request.ends), randomBytes(200)),
+        );
+        assert.deepEqual([request.intact, reply.intact], [true, true]);
+      }
+    };
+    await check({ ...way, client, ends, carry });
+    // Again, with the flow on the fast path.
+    await warmUp();
     await check({ ...way, client, ends, carry });
   });
 }

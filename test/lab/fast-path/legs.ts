@@ -7,6 +7,7 @@ import type { LabNode, Pod } from '../node.ts';
 import { kernelCount } from '../packets/conditions.ts';
 import type { LabService } from '../service.ts';
 import { TRANSPORTS } from '../traffic/types.ts';
+import { eventually } from '../wait.ts';
 import { crossings, speedUp, talkOn } from './index.ts';
 
 export interface Legs {
@@ -70,4 +71,18 @@ export async function checkEveryLeg(legs: Legs, { outerOnStack = false } = {}): 
   for (const host of [client, near, far, outsider, ...nodes]) {
     assert.equal(await kernelCount(host, /InCsumErrors$|InHdrErrors$/), 0, host.name);
   }
+}
+
+/** Over VXLAN, each node's netfilter sees a query and its answer, and neither's outer packet. */
+export async function checkQueries({ nodes, client, toFar }: Legs): Promise<void> {
+  const ask = async (count: number): Promise<void> => {
+    while (count-- > 0) assert.equal((await client.probe(toFar.clusterIP('UDP'))).backend, 'far');
+  };
+  await eventually(
+    async () => {
+      for (const seen of await crossings(nodes, ask))
+        assert.ok(seen >= 2 && seen < 2.25, `${seen}`);
+    },
+    { timeoutMs: 20_000 },
+  );
 }

@@ -8,6 +8,7 @@ import { test } from 'node:test';
 import { builtFile } from '../../../src/datapath/bpf/addon.ts';
 import { Outcome } from '../../../src/datapath/maps/layout.gen.ts';
 import { everyWay, withPins } from '../../lab/agent.ts';
+import { talkOn } from '../../lab/fast-path/index.ts';
 import { disableOffloads, eventually, FAMILIES, run, waitFor } from '../../lab/index.ts';
 import { routeNatively } from '../../lab/networks/style.ts';
 import { assertResult, checkEach } from '../../lab/packets/ways.ts';
@@ -117,12 +118,15 @@ test("the node's connected UDP sockets follow a change of backend", async () => 
   for (const socket of sockets) assertResult(await socket.request(SLOWLY), 'pod2');
 });
 
-test('traffic from outside takes the short cut', async () => {
+test('traffic from outside takes the fast path', async () => {
   for (const target of everyWay((...way) => far.nodePort(node1, ...way))) {
     const before = await count(Outcome.SHORT_CUT_TAKEN);
     const socket = await outsider.connect(target, SLOWLY);
-    assertResult(await socket.request(SLOWLY), 'pod2');
-    assert.ok((await count(Outcome.SHORT_CUT_TAKEN)) > before, JSON.stringify(target));
+    await waitFor(`${JSON.stringify(target)} to take it`, async () => {
+      await talkOn(socket, SLOWLY)(40);
+      return (await count(Outcome.SHORT_CUT_TAKEN)) > before;
+    });
+    await talkOn(socket, SLOWLY)(10);
     await socket.close();
   }
 });
@@ -173,10 +177,9 @@ test('connections survive a move to another flow table, and then XDP forwards th
   for (const target of everyWay((...way) => far.nodePort(node1, ...way))) {
     const socket = await outsider.connect(target, SLOWLY);
     const before = await sentByXdp();
-    // XDP leaves a packet to tc now and then, to keep the neighbour entry fresh.
     await waitFor(`XDP to forward ${JSON.stringify(target)}`, async () => {
-      const outcomes = [await socket.request(SLOWLY), await socket.request(SLOWLY)];
-      return outcomes.every(({ backend }) => backend === 'pod2') && (await sentByXdp()) > before;
+      await talkOn(socket, SLOWLY)(40);
+      return (await sentByXdp()) > before;
     });
     await socket.close();
   }
