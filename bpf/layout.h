@@ -278,6 +278,9 @@ enum settings_flags : __u32 {
   SETTINGS_DRAINING = 1 << 5,
   // New connections get a tag for netfilter, in place of BPF NAT.
   SETTINGS_NETFILTER = 1 << 6,
+  // The node has a default route, so its sockets need no stand-in to reach a hook.
+  SETTINGS_DEFAULT_ROUTE_IPV4 = 1 << 12,
+  SETTINGS_DEFAULT_ROUTE_IPV6 = 1 << 13,
   // Hand-back: conntrack has the flows, so every tc and XDP hook stops at the same moment.
   SETTINGS_BYPASS = 1 << 15,
 };
@@ -287,7 +290,8 @@ enum detector : __u32 { DETECTOR_NONE, DETECTOR_NETWORK, DETECTOR_DEVICE };
 struct family_settings {
   // The node's primary address; all zeros if it has none.
   struct address node;
-  // Routed to the loopback device, for the node's connected UDP sockets; all zeros if it is not.
+  // Routed to the loopback device, for the sockets of a node with no default route; all zeros if it
+  // is not.
   struct address stand_in;
   struct address pod_network;
   struct address pod_mask;
@@ -398,6 +402,8 @@ enum flow_flags : __u32 {
   FLOW_FAILED = 1 << 21,
   // `backend_health` has counted a failure for it.
   FLOW_FAILURE_COUNTED = 1 << 22,
+  // The node's socket is bound to a device, and takes no reply that comes through loopback.
+  FLOW_DEVICE_BOUND = 1 << 23,
 };
 
 enum peer_marks : __u8 {

@@ -57,7 +57,7 @@ extern void bpf_ct_release(struct nf_conn *entry) __ksym __weak;
 enum { CONNTRACK_REPLY_DIRECTION = 1, CONNTRACK_STATUS_DNAT = 1 << 5 };
 
 INLINE __u32 to_sock_tuple(struct bpf_sock_tuple *out, const struct tuple *tuple) {
-  if (is_ipv4(&tuple->source)) {
+  if (is_ipv4(&tuple->destination)) {
     out->ipv4.saddr = tuple->source.words[3];
     out->ipv4.daddr = tuple->destination.words[3];
     out->ipv4.sport = tuple->source_port;

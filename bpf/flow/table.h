@@ -26,7 +26,11 @@ INLINE struct flow *record_in(void *pages, __u32 number) {
     return NULL;
   __u64 place = number % FLOWS_PER_PAGE;
   barrier_var(place);
-  return place < FLOWS_PER_PAGE ? &page->flows[place] : NULL;
+  if (place >= FLOWS_PER_PAGE)
+    return NULL;
+  // Keeps the compiler from computing the address before the check.
+  barrier_var(place);
+  return &page->flows[place];
 }
 
 INLINE struct flow *record_at(__u32 number) { return record_in(&flows, number); }

@@ -160,6 +160,9 @@ INLINE bool track_tcp(struct flow *flow, const struct packet *packet, enum end f
   if (flow->state == FLOW_OPENING || !(packet->signals & SIGNAL_ACK))
     return false;
 
+  // A first fragment does not tell where its segment ends.
+  if (packet->fragment && is_in_window(packet, self, peer))
+    set_flag(flow, FLOW_LIBERAL);
   if (flow->flags & FLOW_LIBERAL)
     track_liberally(flow, self, peer, packet);
   else if (is_in_window(packet, self, peer))

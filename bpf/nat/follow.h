@@ -30,7 +30,10 @@ enum follow_mode {
 
 // The node's own flows have passed OUTPUT already. In FORWARD, stock rule sets would drop or
 // rewrite them.
-INLINE enum exit exit_for_node_request(const struct flow *flow, enum follow_mode mode) {
+INLINE enum exit exit_for_node_flow(const struct flow *flow, enum role role,
+                                    enum follow_mode mode) {
+  if (role != ROLE_CLIENT)
+    return flow->flags & FLOW_DEVICE_BOUND ? EXIT_ONWARD : EXIT_NODE;
   if (flow->flags & FLOW_TO_NODE)
     return EXIT_NODE;
   return mode & THROUGH_STACK ? EXIT_REROUTE : EXIT_DIRECT;
@@ -106,7 +109,7 @@ SUBPROGRAM int follow_flow(const struct packet *packet, struct translation *out,
   if (!(flags & FLOW_NETFILTER)) {
     translate(flow, role, arriving && !short_cut, &out->to);
     if (flags & FLOW_FROM_NODE)
-      out->exit = role == ROLE_CLIENT ? exit_for_node_request(flow, mode) : EXIT_NODE;
+      out->exit = exit_for_node_flow(flow, role, mode);
     else
       out->exit = short_cut ? EXIT_DIRECT : EXIT_ONWARD;
   } else if (may_restart && needs_confirming(flow, at)) {

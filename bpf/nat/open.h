@@ -91,6 +91,13 @@ INLINE bool may_be_exported(struct __sk_buff *skb, struct flow_scratch *scratch)
   return is_draining() || conntrack_use(skb, &scratch->key, &target) == CONNTRACK_TRANSLATED;
 }
 
+// A frame that only crosses a bridge is no reply of ours, whatever its tuple.
+INLINE bool is_leaving_bridged(struct __sk_buff *skb, const struct flow_scratch *scratch) {
+  const struct device *device =
+      scratch->client.side == SIDE_EGRESS ? find_device(skb->ifindex) : NULL;
+  return device && (device->flags & DEVICE_BRIDGE_PORT) && !is_sent_by_node(skb);
+}
+
 // Decides where the packet goes, as `request.backend`. Returns EXIT_ONWARD if it needs a flow.
 SUBPROGRAM int choose_destination(struct __sk_buff *skb, enum reading found, bool clashes) {
   struct flow_scratch *scratch = get_flow_scratch();
@@ -106,7 +113,7 @@ SUBPROGRAM int choose_destination(struct __sk_buff *skb, enum reading found, boo
   // A rerouted packet passes egress a second time, already wearing its wire tuple. IPv6 forgets
   // where a packet came from when it cuts it into new fragments.
   bool rerouted = skb->ingress_ifindex == LOOPBACK_IFINDEX || (!skb->ingress_ifindex && !skb->sk);
-  if (rerouted || !clashes || may_be_exported(skb, scratch))
+  if (rerouted || !clashes || is_leaving_bridged(skb, scratch) || may_be_exported(skb, scratch))
     return EXIT_UNTOUCHED;
   request->frontend.id = 0;
   request->backend =
@@ -130,6 +137,11 @@ INLINE enum outcome claim_ports(struct __sk_buff *skb, struct flow *flow,
     flow->wire_source = flow->client;
   else if (!choose_node_source(skb, flow))
     return OUTCOME_DROP_NO_ROUTE;
+  struct bpf_sock *socket = skb->sk;
+  if (socket)
+    socket = bpf_sk_fullsock(socket);
+  if (socket && socket->bound_dev_if && !(flow->flags & FLOW_TO_NODE))
+    flow->flags |= FLOW_DEVICE_BOUND;
   return claim_wire(skb, flow) ? OUTCOME_FLOW_OPENED : OUTCOME_DROP_NO_FREE_PORT;
 }
 

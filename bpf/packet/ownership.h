@@ -20,6 +20,10 @@ SUBPROGRAM int is_for_this_node(struct __sk_buff *skb) {
           is_node_mac(skb, __builtin_offsetof(struct ethhdr, h_dest)));
 }
 
+SUBPROGRAM int is_sent_by_node(struct __sk_buff *skb) {
+  return is_node_mac(skb, __builtin_offsetof(struct ethhdr, h_source));
+}
+
 // For a packet at egress that no device has received. The routes know of addresses that the agent
 // has not listed, but give the same answer for a local address as for an unreachable one.
 SUBPROGRAM int is_from_this_node(struct __sk_buff *skb, const struct packet *packet) {
@@ -29,8 +33,7 @@ SUBPROGRAM int is_from_this_node(struct __sk_buff *skb, const struct packet *pac
   if (!packet->l3 || skb->ifindex == LOOPBACK_IFINDEX || is_node_address(source))
     return true;
   struct tuple back = {.source = unspecified_like(source), .destination = *source};
-  return is_node_mac(skb, __builtin_offsetof(struct ethhdr, h_source)) &&
-         !device_towards(skb, &back, ANY_MTU_FITS);
+  return is_sent_by_node(skb) && !device_towards(skb, &back, ANY_MTU_FITS);
 }
 
 // The stack would drop these, but only after the hook has run.

@@ -5,10 +5,12 @@
 #include "eligible.h"
 #include "steering.h"
 
-// The stand-in address is routed to loopback, so a socket that is connected to it always meets the
-// packet path, whatever routes the node has. One that is bound to a device could not reach it.
-INLINE bool can_stand_in(const struct bpf_sock_addr *call, const struct request *request) {
-  return request->origin == ORIGIN_NODE && !call->sk->bound_dev_if;
+// A socket needs a route to the frontend for its packets to meet a hook. On a node with no default
+// route it is connected to the stand-in address, which is routed to loopback.
+INLINE bool needs_stand_in(const struct bpf_sock_addr *call, const struct request *request) {
+  bool is_routed = is_enabled(is_ipv4(&request->tuple.destination) ? SETTINGS_DEFAULT_ROUTE_IPV4
+                                                                   : SETTINGS_DEFAULT_ROUTE_IPV6);
+  return !is_routed && request->origin == ORIGIN_NODE && !call->sk->bound_dev_if;
 }
 
 INLINE bool use_stand_in(struct request *request) {
@@ -43,7 +45,8 @@ SUBPROGRAM int steer_connect(struct bpf_sock_addr *call, struct request *request
   // can still be moved to a live backend.
   bool prefers_packets = call->protocol == PROTOCOL_UDP && request->origin == ORIGIN_NODE;
   enum socket_verdict verdict = prefers_packets ? SOCKET_AS_IS : connect_to_backend(request, found);
-  bool stands_in = verdict == SOCKET_AS_IS && can_stand_in(call, request) && use_stand_in(request);
+  bool stands_in =
+      verdict == SOCKET_AS_IS && needs_stand_in(call, request) && use_stand_in(request);
   if (stands_in)
     verdict = SOCKET_REDIRECT;
   if (verdict != SOCKET_REDIRECT)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../failover.h"
+#include "../flow/kernel.h"
 #include "../report.h"
 #include "../select/select.h"
 
@@ -68,6 +69,22 @@ INLINE bool chose_its_source(struct bpf_sock_addr *call, const struct request *r
   return request->requester != BY_SOCKET_ALONE && may_share_port(call);
 }
 
+// A namespace that serves the frontend's address itself, such as a nested cluster's, is no pod.
+SUBPROGRAM int has_own_listener(struct bpf_sock_addr *call, const struct tuple *tuple) {
+  if (!tuple)
+    return false;
+  struct bpf_sock_tuple wanted = {};
+  __u32 size = to_sock_tuple(&wanted, tuple);
+  struct bpf_sock *socket = tuple->protocol == PROTOCOL_TCP
+                                ? bpf_sk_lookup_tcp(call, &wanted, size, BPF_F_CURRENT_NETNS, 0)
+                                : bpf_sk_lookup_udp(call, &wanted, size, BPF_F_CURRENT_NETNS, 0);
+  if (!socket)
+    return false;
+  bool is_bound = socket->src_ip4;
+  bpf_sk_release(socket);
+  return is_bound;
+}
+
 // Completes a request whose destination is set, and finds its frontend. Whatever is turned down
 // here can still be translated by the packet path.
 SUBPROGRAM int find_socket_frontend(struct bpf_sock_addr *call, struct request *request) {
@@ -92,6 +109,8 @@ SUBPROGRAM int find_socket_frontend(struct bpf_sock_addr *call, struct request *
 
   enum reading found = find_frontend(tuple, request->origin, &request->frontend);
   if (found == READ_ABSENT || is_draining() || chose_its_source(call, request))
+    return READ_ABSENT;
+  if (request->requester == BY_SOCKET_ALONE && has_own_listener(call, tuple))
     return READ_ABSENT;
   // Only the packet path can see whether a node-local cache is listening there.
   if (request->frontend.kind == FRONTEND_CLUSTER_IP && is_node_address(&tuple->destination))

@@ -99,6 +99,7 @@ export interface ServiceSpec {
 export class Rig {
   readonly tables: Tables;
   readonly programs: LoadedObject['programs'];
+  readonly maps: LoadedObject['maps'];
   readonly #loaded: Generation;
   #lastId = 0n;
   #changes = 0n;
@@ -106,6 +107,7 @@ export class Rig {
   private constructor(loaded: Generation) {
     this.#loaded = loaded;
     this.programs = loaded.programs;
+    this.maps = loaded.maps;
     this.tables = tablesOf((name) => loaded.maps.get(name));
   }
 

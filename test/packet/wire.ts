@@ -16,6 +16,7 @@ export interface Segment {
   /** TCP's sequence number, or SCTP's verification tag. */
   sequence?: number;
   acknowledged?: number;
+  window?: number;
   payload?: Buffer;
   /** `unfinished` is the pseudo-header's sum alone, as a virtual device leaves it. */
   checksum?: 'none' | 'unfinished';
@@ -110,7 +111,7 @@ function transport(segment: Segment) {
   const header =
     protocol === 'UDP'
       ? [be16(8 + payload.length), be16(0)]
-      : [be32(sequence), be32(acknowledged), flags, be16(65535), be32(0)];
+      : [be32(sequence), be32(acknowledged), flags, be16(segment.window ?? 65535), be32(0)];
   const bytes = Buffer.concat([...ports, ...header, payload]);
   const pseudo = pseudoHeader(from[0], to[0], PROTOCOL_NUMBERS[protocol], bytes.length);
   const finished = 0xffff - sum(pseudo, bytes) || (protocol === 'UDP' ? 0xffff : 0);
@@ -141,12 +142,13 @@ export function fragmentIdOf(packet: Buffer) {
   return packet.readUInt8(0) >> 4 === 6 ? packet.readUInt32BE(44) : packet.readUInt16BE(4);
 }
 
-export type IcmpKind = 'port unreachable' | 'redirect' | { tooBigFor: number };
+export type IcmpKind = 'port unreachable' | 'host unreachable' | 'redirect' | { tooBigFor: number };
 
 export function icmp(from: string, to: string, kind: IcmpKind, quoted: Buffer) {
   const v6 = isIPv6(from);
   let head;
   if (kind === 'port unreachable') head = [be16(v6 ? 0x0104 : 0x0303), be16(0), be32(0)];
+  else if (kind === 'host unreachable') head = [be16(v6 ? 0x0103 : 0x0301), be16(0), be32(0)];
   else if (kind !== 'redirect') head = [be16(v6 ? 0x0200 : 0x0304), be16(0), be32(kind.tooBigFor)];
   else if (!v6) head = [be16(0x0501), be16(0), be32(0)];
   else

@@ -7,7 +7,7 @@ import type { Entry } from '../maps/entries.ts';
 import { SettingsFlags } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
 import { listAddresses, listInterfaces } from '../netlink/interfaces.ts';
-import { listRoutedAddresses } from '../netlink/routes.ts';
+import { hasDefaultRoute, listRoutedAddresses } from '../netlink/routes.ts';
 import type { Findings } from './findings.ts';
 import { type Hook, type HookOptions, planHooks } from './hooks.ts';
 import { NodeMap } from './node-map.ts';
@@ -108,6 +108,10 @@ export class Follower {
       if (await to.converge(entries)) findings.repaired('node-map', name);
     };
 
+    const defaultRoutes = {
+      IPv4: await hasDefaultRoute('IPv4'),
+      IPv6: await hasDefaultRoute('IPv6'),
+    };
     const timeouts = readTimeouts(this.#config.flowTimeouts);
     await write('tcp_timeouts', tcpTimeouts, [{ key: 0, value: timeouts }]);
     await write('macs', macs, macEntries(view));
@@ -115,7 +119,14 @@ export class Follower {
     await write('addresses', addresses, addressEntries(view));
     await write('devices', devices, deviceEntries(view, hasXdp));
     const writeSettings = (draining: boolean): Promise<void> => {
-      const value = settingsOf(view, { netns: this.#netns, standIns, draining, nat, timeouts });
+      const value = settingsOf(view, {
+        netns: this.#netns,
+        standIns,
+        draining,
+        nat,
+        timeouts,
+        defaultRoutes,
+      });
       return write('settings', settings, [{ key: 0, value }]);
     };
     // No flow may open while the device that its replies arrive on could still lack its hook.

@@ -102,6 +102,7 @@ export function macEntries({ network }: NodeView): Entry<MacKey, Present>[] {
 
 interface KernelState {
   readonly timeouts: Timeouts;
+  readonly defaultRoutes: Readonly<Record<Family, boolean>>;
   readonly netns: bigint;
   /** Those that have a route. */
   readonly standIns: Partial<Record<Family, Address>>;
@@ -111,7 +112,7 @@ interface KernelState {
 
 export function settingsOf(
   view: NodeView,
-  { netns, standIns, draining, nat, timeouts }: KernelState,
+  { netns, standIns, draining, nat, timeouts, defaultRoutes }: KernelState,
 ): Settings {
   const { config } = view;
   return {
@@ -130,6 +131,8 @@ export function settingsOf(
       POD_SOCKETS: config.socketLb === 'all' && nat === 'bpf',
       NETFILTER: nat === 'netfilter',
       DRAINING: draining,
+      DEFAULT_ROUTE_IPV4: defaultRoutes.IPv4,
+      DEFAULT_ROUTE_IPV6: defaultRoutes.IPv6,
       BYPASS: false,
     }),
     tcpEstablishedSeconds: timeouts.tcpEstablished,

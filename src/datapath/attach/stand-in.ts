@@ -1,5 +1,5 @@
-// The node's connected UDP sockets are pointed at a stand-in address. Its route leads to the
-// loopback device, where tc egress picks each packet's backend and hands the packet back.
+// On a node with no default route, sockets that need the packet path are connected to a stand-in
+// address. Its route leads to the loopback device, where tc egress translates their packets.
 import { isDeepStrictEqual } from 'node:util';
 import { STAND_INS } from '../../model/frontends.ts';
 import { type Address, FAMILIES, type Family } from '../../net/address.ts';

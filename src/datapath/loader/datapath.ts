@@ -17,7 +17,7 @@ import { FastPath } from '../fastpath/fast-path.ts';
 import { type Tables, tablesOf } from '../maps/table.ts';
 import { watchFilters } from '../netlink/clsact.ts';
 import { watchInterfaces } from '../netlink/interfaces.ts';
-import { watchLocalRoutes } from '../netlink/routes.ts';
+import { watchRoutes } from '../netlink/routes.ts';
 import { Attachments } from '../attach/attachments.ts';
 import { type FlowBounds, flowBoundsOf, isCrowded, within } from './flow-growth.ts';
 import { isPinned, pinGeneration } from './generation.ts';
@@ -195,7 +195,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
       ];
       this.#stops.push(() => timers.forEach(clearInterval));
       this.#stops.push(watchInterfaces(() => void this.#follow()));
-      this.#stops.push(watchLocalRoutes(() => void this.#follow()));
+      this.#stops.push(watchRoutes(() => void this.#follow()));
       if (this.#usesClsact) this.#stops.push(watchFilters(() => void this.verify()));
       await this.#pass((findings) => this.#converge(findings, false));
       this.#attached = true;

@@ -1,5 +1,6 @@
-// Routes that deliver one address to the loopback device.
-import { type Address, familyOf } from '../../net/address.ts';
+// The few routes that matter to the datapath: local ones, and the default.
+import { hasErrno } from '../../errors.ts';
+import { type Address, type Family, familyOf } from '../../net/address.ts';
 import { LOOPBACK_INDEX } from '../attach/network.ts';
 import { addon, type Stop } from '../bpf/addon.ts';
 import { encode, struct, u8 } from '../maps/codec.ts';
@@ -9,6 +10,7 @@ import {
   AF_INET6,
   attribute,
   Attributes,
+  type Message,
   messagesIn,
   NETLINK_ROUTE,
   NLM_F_CREATE,
@@ -20,6 +22,7 @@ const RTM = { NEWROUTE: 24, DELROUTE: 25, GETROUTE: 26 };
 const RTA = { DST: 1, OIF: 4, PREFSRC: 7, METRICS: 8 };
 const RTAX = { LOCK: 1, MTU: 2 };
 const RTMGRP_ROUTES = 0x40 | 0x400;
+const NOWHERE: Readonly<Record<Family, Address>> = { IPv4: '192.0.0.8', IPv6: '2001:2::1' };
 const RTPROT_KERNEL = 2;
 const RT_SCOPE_HOST = 254;
 /** RT_TABLE_LOCAL, RTPROT_STATIC and RTN_LOCAL: the kernel's own local routes are RTPROT_KERNEL. */
@@ -65,16 +68,43 @@ export async function listRoutedAddresses(): Promise<Address[]> {
   });
 }
 
+/** Asks the way to an address that no network has, so that only a default route can lead there. */
+export async function hasDefaultRoute(family: Family): Promise<boolean> {
+  const address = NOWHERE[family];
+  const header = {
+    family: family === 'IPv4' ? AF_INET : AF_INET6,
+    table: 0,
+    protocol: 0,
+    scope: 0,
+    type: 0,
+  };
+  try {
+    await request(
+      RTM.GETROUTE,
+      0,
+      encode(rtmsg, { ...header, prefixLength: hostLengthOf(address) }),
+      addressAttribute(RTA.DST, address),
+    );
+    return true;
+  } catch (error) {
+    if (hasErrno(error, 'ENETUNREACH', 'EHOSTUNREACH', 'EACCES', 'EINVAL', 'EOPNOTSUPP'))
+      return false;
+    throw error;
+  }
+}
+
 /** Takes the payload of a route message. */
 function isAddedLocalRoute(payload: Buffer): boolean {
   const { type, protocol } = rtmsg.read(payload, 0);
   return type === STATIC_LOCAL.type && protocol !== RTPROT_KERNEL;
 }
 
-export function watchLocalRoutes(changed: () => void): Stop {
+/** Calls back when a default route or an added local route changes. */
+export function watchRoutes(changed: () => void): Stop {
+  const matters = ({ payload }: Message): boolean =>
+    isAddedLocalRoute(payload) || rtmsg.read(payload, 0).prefixLength === 0;
   return addon.netlinkWatch(NETLINK_ROUTE, RTMGRP_ROUTES, (events) => {
-    if (!events || [...messagesIn(events)].some(({ payload }) => isAddedLocalRoute(payload)))
-      changed();
+    if (!events || [...messagesIn(events)].some(matters)) changed();
   });
 }
 

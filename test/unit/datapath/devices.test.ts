@@ -64,7 +64,9 @@ const flagged = (view, flag) =>
     flags.includes(flag) ? name : [],
   );
 const settings = (view) =>
-  settingsCodec.describe(settingsOf(view, { netns: 1n, standIns: {}, timeouts: {} }));
+  settingsCodec.describe(
+    settingsOf(view, { netns: 1n, standIns: {}, timeouts: {}, defaultRoutes: {} }),
+  );
 
 const NODE = {
   lo: { framing: 'loopback', addresses: ['127.0.0.1/8', '::1/128'] },

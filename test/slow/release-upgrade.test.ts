@@ -1,0 +1,63 @@
+// This build takes over from release 0.1.0, whose pins have layout 1 and its snapshot format 1.
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { connectEveryWay, everyWay, webWithClients, withoutLoss } from '../lab/agent.ts';
+import { installRelease } from '../lab/builds/release.ts';
+import { Lab, waitFor } from '../lab/index.ts';
+import { manifestOf } from '../lab/pins.ts';
+import { readdirSync } from 'node:fs';
+
+const release = await installRelease();
+// An idle UDP flow must not expire, however slow the machine.
+const FLAGS = ['--conntrack-udp-timeout=1h', '--conntrack-udp-timeout-stream=1h'];
+
+for (const nat of ['bpf', 'netfilter']) {
+  test(`with --nat=${nat} and no API server, every connection and affinity is kept`, async (t) => {
+    const lab = await Lab.start({ proxy: 'none' });
+    t.after(() => lab.stop());
+    const ownBuild = lab.nodes[0].holdfast.program;
+    for (const { holdfast } of lab.nodes) holdfast.program = release;
+    await lab.useProxy('holdfast', FLAGS);
+    const { web, ...clients } = await webWithClients(lab);
+    const { pod, node, outsider } = clients;
+    const { holdfast } = node;
+    const backends = await Promise.all(['a', 'b', 'c'].map((name) => lab.addPod(name, node)));
+    const sticky = await lab.expose('sticky', { backends, sessionAffinity: 'ClientIP' });
+    assert.equal(manifestOf(node).layout, 1);
+
+    const sessions = (): Promise<string[][]> =>
+      Promise.all(
+        [pod, node, outsider].flatMap((from) =>
+          everyWay((...way) => sticky.nodePort(node, ...way)).map((to) => from.survey(to, 3)),
+        ),
+      );
+    const before = await sessions();
+    const idle = [
+      ...(await connectEveryWay(clients, web)),
+      ...(await Promise.all(
+        everyWay((...way) => web.clusterIP(...way)).map((to) => node.connect(to)),
+      )),
+    ];
+
+    await withoutLoss(clients, web, async () => {
+      await waitFor('a snapshot', () => readdirSync(holdfast.stateDir).length > 0);
+      await holdfast.stop();
+      await lab.controlPlane.stop();
+      holdfast.program = ownBuild;
+      holdfast.launch([...FLAGS, `--nat=${nat}`]);
+      await waitFor('the new build to be in charge', async () => {
+        const { layout, movingFlows } = manifestOf(node);
+        return layout > 1 && !movingFlows && (await holdfast.nat()).mode === nat;
+      });
+      const { stdout } = await holdfast.cli('service', 'list');
+      assert.match(stdout, /default\/sticky/);
+    });
+
+    for (const connection of idle) {
+      assert.equal(connection.first.verdict, 'answered');
+      assert.deepEqual(await connection.request(), connection.first);
+    }
+    assert.deepEqual(await sessions(), before);
+    assert.doesNotMatch(holdfast.output(), /ERROR|(cannot|could not) (read|use).*snapshot/i);
+  });
+}
