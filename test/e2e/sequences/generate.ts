@@ -55,8 +55,8 @@ const stray = kind('stray', {
 const ACTIONS = {
   TCP: weighted(
     [3, kind('open', { packets: oneOf(1, 2, 3) })],
-    // No fragments yet: after one, BPF NAT misses the end of the connection.
-    [6, whole],
+    [5, whole],
+    [1, fragmented],
     [2, kind('repeat', { back: oneOf(1, 2, 3, 4) })],
     [1, kind('reorder', { from })],
     [2, kind('close', { from, half: fc.boolean() })],
