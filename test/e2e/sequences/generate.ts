@@ -46,8 +46,7 @@ const error = kind('error', { from, tooBig: fc.boolean() });
 const change = kind('change backend');
 const stray = kind('stray', {
   from,
-  // A stray SYN can still make BPF NAT move a connection.
-  flags: oneOf('SYN ACK', 'ACK', 'FIN ACK', 'RST', 'RST ACK'),
+  flags: oneOf('SYN', 'SYN ACK', 'ACK', 'FIN ACK', 'RST', 'RST ACK'),
   offset: oneOf(500_000, -500_000, 2 ** 30, -(2 ** 30)),
   rightAck: fc.boolean(),
 });

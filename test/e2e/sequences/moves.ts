@@ -111,7 +111,7 @@ class TcpEnds {
 
   /** By design, a SYN that has had no answer is free to go to another backend. */
   #mayRepeatSyn(): boolean {
-    return this.#opened === 1 && !this.#backendChanged;
+    return this.#opened > 1 || (this.#opened === 1 && !this.#backendChanged);
   }
 
   *#finish(from: Party): Generator<Draft> {
