@@ -118,7 +118,8 @@ test('a late answer does not disturb a moved connection, and affinity follows it
   const halfOpen = () => a.run(['ss', '--no-header', '--numeric', '--tcp', 'state', 'syn-recv']);
   const connect = async () => {
     const held = await Promise.all(ways.map(([client, target]) => client.connect(target)));
-    assert.equal((await halfOpen()).match(/:8080/g)?.length, ways.length);
+    // Each SYN that is repeated to the same backend may come from another SNAT port.
+    assert.ok(((await halfOpen()).match(/:8080/g)?.length ?? 0) >= ways.length);
     return held;
   };
   const answersOfA = `ip saddr ${a.address.IPv4} tcp sport 8080 drop`;

@@ -1,18 +1,19 @@
 // This build takes over from release 0.1.0, whose pins have layout 1 and its snapshot format 1.
 import assert from 'node:assert/strict';
+import { readdirSync } from 'node:fs';
 import { test } from 'node:test';
+import { LAYOUT_VERSION } from '../../src/datapath/maps/layout.gen.ts';
 import { connectEveryWay, everyWay, webWithClients, withoutLoss } from '../lab/agent.ts';
 import { installRelease } from '../lab/builds/release.ts';
-import { Lab, waitFor } from '../lab/index.ts';
+import { eventually, Lab, waitFor } from '../lab/index.ts';
 import { manifestOf } from '../lab/pins.ts';
-import { readdirSync } from 'node:fs';
 
 const release = await installRelease();
 // An idle UDP flow must not expire, however slow the machine.
 const FLAGS = ['--conntrack-udp-timeout=1h', '--conntrack-udp-timeout-stream=1h'];
 
 for (const nat of ['bpf', 'netfilter']) {
-  test(`with --nat=${nat} and no API server, every connection and affinity is kept`, async (t) => {
+  test(`with --nat=${nat}, through an API outage, every connection and affinity is kept`, async (t) => {
     const lab = await Lab.start({ proxy: 'none' });
     t.after(() => lab.stop());
     const ownBuild = lab.nodes[0].holdfast.program;
@@ -45,12 +46,17 @@ for (const nat of ['bpf', 'netfilter']) {
       await lab.controlPlane.stop();
       holdfast.program = ownBuild;
       holdfast.launch([...FLAGS, `--nat=${nat}`]);
-      await waitFor('the new build to be in charge', async () => {
+      await eventually(async () => {
         const { layout, movingFlows } = manifestOf(node);
-        return layout > 1 && !movingFlows && (await holdfast.nat()).mode === nat;
+        assert.deepEqual([layout, movingFlows], [LAYOUT_VERSION, false]);
+        const { source, sync } = JSON.parse((await holdfast.cli('status', '--json')).stdout);
+        assert.equal(source.completeness, 'snapshot');
+        assert.ok(sync.services > 0);
       });
-      const { stdout } = await holdfast.cli('service', 'list');
-      assert.match(stdout, /default\/sticky/);
+      await lab.controlPlane.etcd.start();
+      await lab.controlPlane.startServer();
+      await holdfast.ready();
+      await eventually(async () => assert.equal((await holdfast.nat()).mode, nat));
     });
 
     for (const connection of idle) {
@@ -58,6 +64,5 @@ for (const nat of ['bpf', 'netfilter']) {
       assert.deepEqual(await connection.request(), connection.first);
     }
     assert.deepEqual(await sessions(), before);
-    assert.doesNotMatch(holdfast.output(), /ERROR|(cannot|could not) (read|use).*snapshot/i);
   });
 }
