@@ -121,9 +121,11 @@ function testHandMadePackets() {
     const taps = await tapClients(t);
     await checkEach(rawWaysTo(scene, empty), async (way) => {
       for (const envelope of ENVELOPES) {
-        const ends = freshEnds(way);
-        const datagrams = [0, 1, 12, 1000].map((size) => datagram(ends, randomBytes(size)));
-        for (const segment of [{ protocol: 'TCP', ...ends }, ...datagrams]) {
+        for (const size of [undefined, 0, 1, 12, 1000]) {
+          // The node's own errors cross loopback twice, so each must be told apart by its port.
+          const ends = freshEnds(way);
+          const segment =
+            size === undefined ? { protocol: 'TCP', ...ends } : datagram(ends, randomBytes(size));
           const sent = build({ ...segment, ...envelope });
           taps.get(way.from).send(sent);
           const reject = await taps.get(way.from).takeError(ends.from[1]);
