@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { metric } from '../lab/agent.ts';
+import { metric, withPins } from '../lab/agent.ts';
 import { conntrackEntry, crossings, dialStream, serveStreams } from '../lab/fast-path/index.ts';
 import { speedUp, stackPackets, STREAM_PORT, talkOn } from '../lab/fast-path/index.ts';
 import { checkEveryLeg, checkQueries, setUpLegs } from '../lab/fast-path/legs.ts';
@@ -241,6 +241,26 @@ describe('on a routed network that drops invalid packets', () => {
       assert.match(stdout, new RegExp(`"packets": ?"?${2 * exchanges}\\b`));
     });
     assert.ok((await metric(nodes[0], 'holdfast_fast_path_packets_total')) > exchanges);
+  });
+
+  test('conntrack stays right for a connection that the cache has lost', async (t) => {
+    const stream = await fastStream(t);
+    await stream.run('download 20000000');
+    // As an eviction leaves it.
+    for (const node of nodes) {
+      await withPins(node, async ({ fast_buckets }) => {
+        const buckets = await fast_buckets.dump();
+        fast_buckets.write(
+          buckets.map(({ key, value }) => ({ key, value: { ...value, tags: [], hasOrphans: 1 } })),
+        );
+      });
+    }
+    await stream.run('talk 2');
+    for (const { seconds } of await entries(stream)) assert.ok(seconds > 86_000, `${seconds} s`);
+    assert.equal(await stream.attempt('be-reset'), 'ECONNRESET');
+    const denied = await addRules(t, nodes[1], 'forward', 'ct state new counter drop');
+    dialStream(t, client, streams.clusterIP(), stream.port);
+    await eventually(async () => assert.ok((await denied())[0] > 0), { timeoutMs: 10_000 });
   });
 
   test('an IPsec policy turns it off', async (t) => {

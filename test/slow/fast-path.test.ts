@@ -5,7 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { metric } from '../lab/agent.ts';
 import { conntrackEntry, crossings, dialStream, serveStreams } from '../lab/fast-path/index.ts';
 import { speedUp, STREAM_PORT, talkOn } from '../lab/fast-path/index.ts';
-import { checkEveryLeg, checkQueries, setUpLegs } from '../lab/fast-path/legs.ts';
+import { checkEveryLeg, checkQueries, type Legs, setUpLegs } from '../lab/fast-path/legs.ts';
 import { eventually, FAMILIES, Lab, PROJECT_ROOT, SERVER_PORT, tcp, udp } from '../lab/index.ts';
 import { addRules, kernelCount, sentByXdp } from '../lab/packets/conditions.ts';
 import { Tap } from '../lab/packets/tap.ts';
@@ -15,7 +15,7 @@ const SILENCE = { timeoutMs: 300 };
 
 /** Gives a suite a lab. The object is filled in before the first test. */
 function useLab(options) {
-  const scene: any = {};
+  const scene = {} as Legs & { lab: Lab };
   before(async () => {
     scene.lab = await Lab.start({ source: 'manifests', ...options });
     Object.assign(scene, await setUpLegs(scene.lab));

@@ -2,8 +2,11 @@
 //   stream.js serve PORT
 //   stream.js dial ADDRESS PORT LOCAL_PORT   Takes commands on standard input, and answers each with a line:
 //     talk COUNT, download BYTES, upload BYTES, reset, be-reset, close
+import { Buffer } from 'node:buffer';
+import console from 'node:console';
 import { once } from 'node:events';
 import { connect, createServer } from 'node:net';
+import process from 'node:process';
 import { createInterface } from 'node:readline';
 
 const COMMAND_BYTES = 32;
