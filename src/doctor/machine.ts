@@ -16,7 +16,7 @@ import {
   requirePrivileges,
 } from '../datapath/loader/preflight.ts';
 import { planUpgrade } from '../datapath/loader/upgrade-plan.ts';
-import { failure, type Finding, ok, warning } from './finding.ts';
+import { type Finding, ok, warning } from './finding.ts';
 
 /** The trial does not need the memory of a real table. */
 const TRIAL_FLOWS = 1024;

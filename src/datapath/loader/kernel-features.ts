@@ -15,7 +15,10 @@ const REQUIRED = {
   bpf_ringbuf_reserve: 'BPF ring buffers (Linux 5.8)',
 } as const;
 const TCX = 'tcx_link_attach';
-/** Came with the change, in Linux 6.7, that made veth count what bpf_redirect_peer delivers. */
+/**
+ * Came with the series, in Linux 6.7, that made veth count what bpf_redirect_peer delivers. The name
+ * is in stable 6.1 too, so it is trusted only beside tcx.
+ */
 const PEER_COUNTERS = 'NETDEV_PCPU_STAT_TSTATS';
 const CONNTRACK_KFUNCS = ['bpf_skb_ct_lookup', 'bpf_ct_release', 'bpf_ct_change_timeout'];
 
@@ -41,7 +44,8 @@ function probe(): KernelFeatures {
   const missing = btf
     ? Object.entries(REQUIRED).flatMap(([name, what]) => (has(btf, name) ? [] : what))
     : [`BTF in ${BTF}/vmlinux (CONFIG_DEBUG_INFO_BTF)`];
-  return { missing, tcx: has(btf, TCX), countsPeerRedirects: has(btf, PEER_COUNTERS) };
+  const tcx = has(btf, TCX);
+  return { missing, tcx, countsPeerRedirects: tcx && has(btf, PEER_COUNTERS) };
 }
 
 /** Whether BPF programs can call conntrack, which is a module on most distributions. */
