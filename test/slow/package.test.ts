@@ -11,7 +11,7 @@ import { INSTALLED } from './package/installed.ts';
 const PACKAGE = join(INSTALLED, 'tarball/lib/node_modules/holdfast');
 const PROGRAMS = {
   'a tarball': join(INSTALLED, 'tarball/bin/holdfast'),
-  'a git URL': join(INSTALLED, 'git/node_modules/.bin/holdfast'),
+  'a git URL': join(INSTALLED, 'git/bin/holdfast'),
 };
 after(() => rmSync(INSTALLED, { recursive: true }));
 
@@ -49,7 +49,7 @@ test('systemd accepts the unit, and the agent serves with the capabilities that 
 /** Runs the package's install script on a machine where the files that match `hidden` are gone. */
 async function buildWithout(hidden) {
   const copy = scratchDirectory('package');
-  for (const name of ['addon', 'bpf', 'CMakeLists.txt', 'package.json']) {
+  for (const name of ['addon', 'bpf', 'CMakeLists.txt', 'package.json', 'scripts']) {
     cpSync(join(PACKAGE, name), join(copy, name), { recursive: true });
   }
   symlinkSync(join(PACKAGE, 'node_modules'), join(copy, 'node_modules'));

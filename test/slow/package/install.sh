@@ -5,7 +5,7 @@
 set -eu
 cd "$(dirname "$0")/../../.."
 out=$1
-mkdir -p "$out/source" "$out/git"
+mkdir -p "$out/source"
 export npm_config_prefer_offline=true npm_config_audit=false npm_config_fund=false
 unset npm_config_prefix npm_config_global_prefix npm_config_local_prefix
 # `npm run` puts the checkout's tools on PATH.
@@ -17,7 +17,7 @@ git -C "$out/source" init --quiet
 git -C "$out/source" add .
 git -C "$out/source" -c user.name=test -c user.email=test@example.com commit --quiet --message test
 
-(cd "$out/git" && npm install --prefix . "git+file://$out/source") &
+(cd "$out" && npm install --global --prefix "$out/git" "git+file://$out/source") &
 git_install=$!
 npm pack --pack-destination "$out"
 npm install --global --prefix "$out/tarball" "$out"/holdfast-*.tgz
