@@ -6,8 +6,8 @@ cd "$(dirname "$0")/.."
 
 BUILD_PACKAGES='clang-19 cmake g++ libbpf-dev llvm-19 make'
 DEMO_PACKAGES='bpftool conntrack ethtool iproute2 nftables procps util-linux'
-TEST_PACKAGES='clang-format-19 clang-tidy-19 containernetworking-plugins etcd-server
-  ipset iptables openssl socat'
+TEST_PACKAGES='ca-certificates clang-format-19 clang-tidy-19 containernetworking-plugins curl
+  etcd-server ipset iptables openssl socat'
 FULL_PACKAGES='buildah busybox-static dbus-daemon gir1.2-glib-2.0 git ipvsadm kmod mmdebstrap
   python3-dbus python3-gi qemu-system-x86 systemd xz-utils'
 # Debian's containerd would displace Docker's.
@@ -52,10 +52,10 @@ install_tools() {
     packages="$packages ${tool#*:}"
   done
   [ -n "$missing" ] || return 0
-  command -v micromamba >/dev/null || fail \
-    "The tests need these programs on PATH:$missing" \
-    "Download them (Kubernetes 1.34 is at https://kubernetes.io/releases/download/), or install" \
-    "micromamba (https://mamba.readthedocs.io) and run this again to get them from conda-forge."
+  if ! command -v micromamba >/dev/null; then
+    sh scripts/download-tools.sh "$TOOLS_PREFIX/bin" $missing
+    return
+  fi
   echo "Installing$missing into $TOOLS_PREFIX"
   if [ -d "$TOOLS_PREFIX/conda-meta" ]; then verb=install; else verb=create; fi
   micromamba "$verb" --yes --quiet --prefix "$TOOLS_PREFIX" \
@@ -78,6 +78,7 @@ case $use in
   *) fail "Usage: $0 [demo|test|full]" ;;
 esac
 [ "$use" = demo ] || install_tools
+[ "$use" = demo ] || sh scripts/unpack-promtool.sh "$TOOLS_PREFIX/bin"
 [ "$use" != full ] || sh test/lab/firewalls/unpack.sh "$PWD/.cache/firewalls"
 install_node_modules
 npm run --silent build
