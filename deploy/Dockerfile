@@ -1,4 +1,5 @@
 # From the project's root: docker build --file deploy/Dockerfile --tag holdfast:0.1.0 .
+# For both architectures: docker buildx build --platform linux/amd64,linux/arm64 ...
 ARG BASE=docker.io/library/node:24-bookworm-slim
 
 FROM $BASE AS build
@@ -30,6 +31,8 @@ FROM scratch
 COPY --from=runtime / /
 COPY --from=build /holdfast /opt/holdfast
 COPY deploy/start-agent.sh /usr/local/bin/start-agent
+COPY deploy/await-agent.sh /usr/local/bin/await-agent
+COPY deploy/leave-node.sh /usr/local/bin/leave-node
 ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 LABEL org.opencontainers.image.title=Holdfast org.opencontainers.image.licenses=Apache-2.0
 ENTRYPOINT ["holdfast"]

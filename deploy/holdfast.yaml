@@ -1,4 +1,4 @@
-# Runs Holdfast on every node. See docs/install.md.
+# Runs Holdfast on every node, ahead of kube-proxy. See docs/install.md.
 # Written by scripts/render-manifests.sh from deploy/chart.
 ---
 apiVersion: v1
@@ -36,6 +36,7 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: holdfast
+  minReadySeconds: 0
   updateStrategy:
     rollingUpdate:
       maxUnavailable: 10%
@@ -43,6 +44,8 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: holdfast
+      annotations:
+        kubectl.kubernetes.io/default-container: agent
     spec:
       serviceAccountName: holdfast
       priorityClassName: system-node-critical
@@ -57,52 +60,6 @@ spec:
         seccompProfile: { type: RuntimeDefault }
         appArmorProfile: { type: Unconfined }
         seLinuxOptions: { type: spc_t }
-      containers:
-        - name: agent
-          image: holdfast:0.1.0
-          imagePullPolicy: IfNotPresent
-          command: [start-agent]
-          args:
-            - --hostname-override=$(NODE_NAME)
-            # Port 10256 is kube-proxy's for as long as it runs, so the probes use another.
-            - --probe-bind-address=127.0.0.1:10266
-          env:
-            - name: NODE_NAME
-              valueFrom:
-                fieldRef: { fieldPath: spec.nodeName }
-          startupProbe:
-            httpGet: { host: 127.0.0.1, port: 10266, path: /livez }
-            periodSeconds: 1
-            timeoutSeconds: 5
-            failureThreshold: 300
-          livenessProbe:
-            httpGet: { host: 127.0.0.1, port: 10266, path: /livez }
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
-          readinessProbe:
-            httpGet: { host: 127.0.0.1, port: 10266, path: /readyz }
-            periodSeconds: 2
-            timeoutSeconds: 5
-          resources:
-            requests:
-              cpu: 50m
-              memory: 256Mi
-          terminationMessagePolicy: FallbackToLogsOnError
-          securityContext: # docs/privileges.md gives the reason for each line.
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-              add: [NET_ADMIN, NET_RAW, SYS_ADMIN]
-          volumeMounts:
-            - { name: bpf, mountPath: /sys/fs/bpf }
-            - { name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true }
-            - { name: state, mountPath: /var/lib/holdfast }
-            - { name: run, mountPath: /run/holdfast }
-            - { name: xtables-lock, mountPath: /run/xtables.lock }
-            - { name: net-sysctls, mountPath: /host/proc/sys/net }
-            - { name: config, mountPath: /etc/holdfast, readOnly: true }
-            - { name: kube-proxy-config, mountPath: /etc/kube-proxy, readOnly: true }
       volumes:
         - name: bpf
           hostPath: { path: "/sys/fs/bpf", type: Directory }
@@ -120,3 +77,74 @@ spec:
           configMap: { name: holdfast, optional: true }
         - name: kube-proxy-config
           configMap: { name: kube-proxy, optional: true }
+        - name: proc
+          hostPath: { path: /proc, type: Directory }
+      initContainers:
+        - name: mount-bpffs
+          image: holdfast:0.1.0
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          command:
+            - sh
+            - -c
+            - >-
+              [ "$(stat -fc %T /sys/fs/bpf)" = bpf_fs ] ||
+              nsenter --mount=/host/proc/1/ns/mnt mount -t bpf -o mode=700 bpf "$0"
+            - "/sys/fs/bpf"
+          securityContext:
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [SYS_ADMIN, SYS_CHROOT, SYS_PTRACE]
+          volumeMounts:
+            - { name: bpf, mountPath: /sys/fs/bpf, readOnly: true }
+            - { name: proc, mountPath: /host/proc, readOnly: true }
+      containers:
+        - name: agent
+          command: [start-agent]
+          args:
+            - --hostname-override=$(NODE_NAME)
+            - --default-mode=active
+            # Ports 10256 and 10249 are kube-proxy's for as long as it runs.
+            - --probe-bind-address=127.0.0.1:10266
+          # This waits rather than fails, since each failed probe is a Warning Event.
+          startupProbe:
+            exec:
+              command: [await-agent, "10266"]
+            periodSeconds: 1
+            timeoutSeconds: 300
+            failureThreshold: 2
+          livenessProbe:
+            httpGet: { host: 127.0.0.1, port: 10266, path: /livez }
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: { host: 127.0.0.1, port: 10266, path: /readyz }
+            periodSeconds: 2
+            timeoutSeconds: 5
+          image: holdfast:0.1.0
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: { fieldPath: spec.nodeName }
+          resources:
+            requests:
+              cpu: 50m
+              memory: 256Mi
+          securityContext:
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN, NET_RAW, SYS_ADMIN]
+          volumeMounts:
+            - { name: bpf, mountPath: /sys/fs/bpf }
+            - { name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true }
+            - { name: state, mountPath: /var/lib/holdfast }
+            - { name: run, mountPath: /run/holdfast }
+            - { name: xtables-lock, mountPath: /run/xtables.lock }
+            - { name: net-sysctls, mountPath: /host/proc/sys/net }
+            - { name: config, mountPath: /etc/holdfast, readOnly: true }
+            - { name: kube-proxy-config, mountPath: /etc/kube-proxy, readOnly: true }

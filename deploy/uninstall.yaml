@@ -44,7 +44,8 @@ spec:
       labels:
         app.kubernetes.io/name: holdfast
     spec:
-      serviceAccountName: holdfast
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 1
       priorityClassName: system-node-critical
       hostNetwork: true
       dnsPolicy: Default
@@ -57,36 +58,6 @@ spec:
         seccompProfile: { type: RuntimeDefault }
         appArmorProfile: { type: Unconfined }
         seLinuxOptions: { type: spc_t }
-      terminationGracePeriodSeconds: 1
-      initContainers:
-        - name: uninstall
-          image: holdfast:0.1.0
-          imagePullPolicy: IfNotPresent
-          command: [holdfast, uninstall]
-          terminationMessagePolicy: FallbackToLogsOnError
-          securityContext: # docs/privileges.md gives the reason for each line.
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-              add: [NET_ADMIN, NET_RAW, SYS_ADMIN]
-          volumeMounts:
-            - { name: bpf, mountPath: /sys/fs/bpf }
-            - { name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true }
-            - { name: state, mountPath: /var/lib/holdfast }
-            - { name: run, mountPath: /run/holdfast }
-            - { name: xtables-lock, mountPath: /run/xtables.lock }
-            - { name: net-sysctls, mountPath: /host/proc/sys/net }
-            - { name: config, mountPath: /etc/holdfast, readOnly: true }
-            - { name: kube-proxy-config, mountPath: /etc/kube-proxy, readOnly: true }
-      containers:
-        # A ready pod means a clean node.
-        - name: done
-          image: holdfast:0.1.0
-          imagePullPolicy: IfNotPresent
-          command: [sleep, infinity]
-          securityContext:
-            capabilities:
-              drop: [ALL]
       volumes:
         - name: bpf
           hostPath: { path: "/sys/fs/bpf", type: Directory }
@@ -104,3 +75,40 @@ spec:
           configMap: { name: holdfast, optional: true }
         - name: kube-proxy-config
           configMap: { name: kube-proxy, optional: true }
+      initContainers:
+        - name: uninstall
+          command: ["leave-node","--drain-timeout=5s"]
+          image: holdfast:0.1.0
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: { fieldPath: spec.nodeName }
+          resources:
+            requests:
+              cpu: 50m
+              memory: 256Mi
+          securityContext:
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN, NET_RAW, SYS_ADMIN]
+          volumeMounts:
+            - { name: bpf, mountPath: /sys/fs/bpf }
+            - { name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true }
+            - { name: state, mountPath: /var/lib/holdfast }
+            - { name: run, mountPath: /run/holdfast }
+            - { name: xtables-lock, mountPath: /run/xtables.lock }
+            - { name: net-sysctls, mountPath: /host/proc/sys/net }
+            - { name: config, mountPath: /etc/holdfast, readOnly: true }
+            - { name: kube-proxy-config, mountPath: /etc/kube-proxy, readOnly: true }
+      containers:
+        - name: done
+          image: holdfast:0.1.0
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          command: [sleep, infinity]
+          securityContext:
+            capabilities:
+              drop: [ALL]

@@ -6,6 +6,9 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
+# The mode of a Node that has no label holdfast.io/mode: active, shadow or off.
+defaultMode: active
+
 # The API server's real addresses, as in [https://10.0.0.1:6443]. Not needed on a kubeadm cluster.
 apiServers: []
 
@@ -16,8 +19,28 @@ config: {}
 # More flags for `holdfast agent`, as in [--xdp=native].
 extraArgs: []
 
-# On the node's loopback, for the kubelet alone.
+# More environment variables, as in [{name: HTTPS_PROXY, value: 'http://proxy:3128'}].
+env: []
+
+# Serves the kubelet's probes, and metrics. It is on the node's loopback unless podMonitor is enabled.
 probePort: 10266
+
+# For the Prometheus Operator. `labels` are those by which your Prometheus selects such objects.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+  # kubernetes-mixin's KubeProxyDown alert and proxy dashboard look for this job.
+  job: kube-proxy
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# Mounts a BPF file system where the host has none, from an init container.
+mountBpffs: true
+
+# Lets `kubectl holdfast why` probe from inside a pod's network namespace.
+podProbes: false
 
 # Where the node keeps these.
 hostPaths:
@@ -25,6 +48,8 @@ hostPaths:
   cgroup: /sys/fs/cgroup
   state: /var/lib/holdfast
   run: /run/holdfast
+  # For podProbes. cri-dockerd uses /run/docker/netns.
+  netns: /run/netns
 
 # No memory limit: the kernel's tables are charged to the agent that made them.
 resources:
@@ -34,6 +59,8 @@ resources:
 
 # A node goes on forwarding while its agent is replaced.
 maxUnavailable: 10%
+# How long a new agent must stay ready before an upgrade moves on.
+minReadySeconds: 0
 
 priorityClassName: system-node-critical
 nodeSelector:
@@ -44,5 +71,11 @@ affinity: {}
 podLabels: {}
 podAnnotations: {}
 
-# Runs `holdfast uninstall` on each node in place of the agent. Start kube-proxy first.
+# In a hand-back, how long connections that cannot be kept have to end.
+drainTimeout: 5s
+# How long each of the two steps of `helm uninstall` waits for the nodes. Keep it under --timeout.
+uninstallTimeoutSeconds: 240
+
+# For `helm template`: in place of the agent, run `holdfast doctor` or `holdfast uninstall` on each node.
+doctor: false
 uninstall: false

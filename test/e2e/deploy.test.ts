@@ -3,6 +3,7 @@ import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
+import { load, loadAll } from 'js-yaml';
 import { AGENT_FLAGS } from '../../src/config/agent-flags.ts';
 import { parseConfigFile } from '../../src/config/config-file.ts';
 import { parseFlags } from '../../src/config/flags.ts';
@@ -25,7 +26,7 @@ const install = (...flags) => [
 test('the manifests are what the chart renders (scripts/render-manifests.sh renews them)', async () => {
   const rendered = scratchDirectory('rendered');
   await run(['sh', join(PROJECT_ROOT, 'scripts/render-manifests.sh'), rendered], { env });
-  for (const name of ['holdfast.yaml', 'uninstall.yaml']) {
+  for (const name of ['holdfast.yaml', 'uninstall.yaml', 'doctor.yaml']) {
     const [shipped, fresh] = [DEPLOY, rendered].map((at) => readFileSync(join(at, name), 'utf8'));
     assert.equal(shipped, fresh);
     assert.ok(shipped.includes(`image: holdfast:${VERSION}\n`));
@@ -66,6 +67,9 @@ test('values reach the agent as flags and a file that it accepts, and restart it
     apiServers: ['https://192.0.2.1:6443', 'https://192.0.2.2:6443'],
     config: { clusterCIDR: '10.244.0.0/16', conntrack: { min: 1048576 } },
     extraArgs: ['--xdp=native'],
+    defaultMode: 'shadow',
+    env: [{ name: 'NO_PROXY', value: '192.0.2.0/24' }],
+    minReadySeconds: 30,
   };
   await run(install('--values=-'), { env, input: JSON.stringify(values) });
 
@@ -73,8 +77,11 @@ test('values reach the agent as flags and a file that it accepts, and restart it
   assert.equal(data['api-servers'], values.apiServers.join(','));
   const file = parseConfigFile('config.conf', data['config.conf']);
   assert.deepEqual([file.warnings, file.settings['conntrack-min']], [[], 1048576]);
-  const { metadata, spec } = (await get('daemonset/holdfast')).spec.template;
-  assert.equal(parseFlags(AGENT_FLAGS, spec.containers[0].args).given.xdp, 'native');
+  const { template, minReadySeconds } = (await get('daemonset/holdfast')).spec;
+  const { metadata, spec } = template;
+  const { given } = parseFlags(AGENT_FLAGS, spec.containers[0].args);
+  assert.deepEqual([given.xdp, given['default-mode'], minReadySeconds], ['native', 'shadow', 30]);
+  assert.deepEqual(spec.containers[0].env.at(-1), values.env[0]);
   assert.notDeepEqual(metadata.annotations, before);
 });
 
@@ -82,4 +89,46 @@ test('a misspelt value is refused by name', async () => {
   const { status, stderr } = await attempt(install('--set=apiServer=https://192.0.2.1'), { env });
   assert.notEqual(status, 0);
   assert.match(stderr, /apiServer/);
+});
+
+async function render(values) {
+  const chart = ['helm', 'template', 'holdfast', join(DEPLOY, 'chart'), '--kube-version=1.34.0'];
+  const objects = loadAll(await run([...chart, '--values=-'], { env, input: values }));
+  return (kind, name = 'holdfast') =>
+    objects.find((each) => each?.kind === kind && each.metadata.name === name);
+}
+
+test('a bare `off` in YAML is the mode, and the drain time reaches the hand-back', async () => {
+  const find = await render('defaultMode: off\ndrainTimeout: 45s');
+  const pod = (name) => find('DaemonSet', name).spec.template.spec;
+  assert.ok(pod('holdfast').containers[0].args.includes('--default-mode=off'));
+  assert.ok(pod('holdfast-hand-back').initContainers[0].command.includes('--drain-timeout=45s'));
+});
+
+test('the PodMonitor names a port that others can reach, and the rules are the tested ones', async () => {
+  const find = await render(
+    'podMonitor: {enabled: true, labels: {release: a}}\nprometheusRule: {enabled: true}',
+  );
+  const { metadata, spec } = find('DaemonSet').spec.template;
+  const [{ args, ports }] = spec.containers;
+  const monitor = find('PodMonitor');
+  const { containerPort } = ports.find(
+    ({ name }) => name === monitor.spec.podMetricsEndpoints[0].port,
+  );
+  assert.ok(args.includes(`--probe-bind-address=0.0.0.0:${containerPort}`));
+  assert.deepEqual(monitor.spec.selector.matchLabels, metadata.labels);
+  assert.equal(monitor.metadata.labels.release, 'a');
+  assert.deepEqual(
+    find('PrometheusRule').spec,
+    load(readFileSync(join(DEPLOY, 'monitoring/alerts.yaml'), 'utf8')),
+  );
+});
+
+test("the PodMonitor's job is the one that kubernetes-mixin's KubeProxyDown looks for", async () => {
+  const find = await render('podMonitor: {enabled: true}');
+  const [{ relabelings }] = find('PodMonitor').spec.podMetricsEndpoints;
+  assert.deepEqual(
+    relabelings.map((each) => `${each.targetLabel}=${each.replacement ?? each.sourceLabels}`),
+    ['job=kube-proxy', 'app=holdfast', 'node=__meta_kubernetes_pod_node_name'],
+  );
 });

@@ -1,79 +1,94 @@
-// The shipped image and manifests on a real kubelet, by the commands in docs/install.md.
-// Each test goes on from where the one before left the cluster.
+// The whole way of docs/install.md, there and back, with the shipped image and chart on two real
+// kubelets. Each test goes on from where the one before left the cluster.
 import './cluster/images.ts';
 import assert from 'node:assert/strict';
-import { existsSync, rmSync } from 'node:fs';
+import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
-import { buildSync } from 'esbuild';
 import { both, eventually, PROJECT_ROOT, run, tcp, udp, waitFor } from '../lab/index.ts';
 import { Cluster, PATIENCE } from './cluster/cluster.ts';
+import { deployWorkloads, STEADY, WEB } from './cluster/workloads.ts';
 
-const CLUSTER_IPS = ['10.96.0.80', 'fd00:96::80'];
-const inProject = (path) => join(PROJECT_ROOT, path);
+const CHART = join(PROJECT_ROOT, 'deploy/chart');
+const AGENTS = 'pods --selector=app.kubernetes.io/name=holdfast';
 const targetsAt = (addresses, port) => addresses.flatMap((ip) => [tcp(ip, port), udp(ip, port)]);
 
 const cluster = await Cluster.start();
-const { lab, node } = cluster;
+const { lab, nodes } = cluster;
 const kubectl = cluster.kubectl.bind(cluster);
-const agent = (command) => kubectl(`exec daemonset/holdfast -- ${command}`);
-const agentLog = () => kubectl('logs daemonset/holdfast');
-const serviceRules = async () => (await node.run(['iptables-nft-save'])).includes('KUBE-SVC-');
-const healthPortOwner = async () =>
-  (await node.get('http://127.0.0.1:10256/healthz')).headers.server ?? 'kube-proxy';
-
-await deployWorkloads();
-const clients = [
-  [await cluster.enterPod('client'), targetsAt(CLUSTER_IPS, 80)],
-  [await lab.addOutsider('outsider'), targetsAt(both(node.address), 30080)],
+const pods = await deployWorkloads(cluster);
+const outsider = await lab.addOutsider('outsider');
+const clientsOf = ({ clusterIPs, nodePort }) => [
+  ...pods.map((pod) => [pod, targetsAt(clusterIPs, 80)]),
+  ...nodes.map((node) => [outsider, targetsAt(both(node.address), nodePort)]),
 ];
-await servedBy(await webPods());
-const kubeProxyConfig = await cluster.get('configmap/kube-proxy');
+await Promise.all([WEB, STEADY].map(servedByItsPods));
+const untouched = await Promise.all(nodes.map(tracesOn));
 
-async function deployWorkloads() {
-  const entryPoints = [inProject('test/slow/cluster/echo-pod.ts')];
-  const [script] = buildSync({
-    entryPoints,
-    bundle: true,
-    platform: 'node',
-    write: false,
-  }).outputFiles;
-  await kubectl(['create', 'configmap', 'echo', `--from-literal=echo.cjs=${script.text}`]);
-  await eventually(() => kubectl('get serviceaccount/default'), PATIENCE);
-  await kubectl(['apply', '-f', inProject('test/slow/cluster/workloads.yaml')]);
-  await cluster.rolledOut('deployment/web');
+// New connections to `web`, and connections to `steady` that last from here to the end. The nodes
+// open no new ones, since kube-proxy alone fails a few of those.
+const pace = { intervalMs: 250, limitMs: 30 * 60_000 };
+const lasting = [
+  ...clientsOf(STEADY),
+  ...nodes.map((node) => [node, STEADY.clusterIPs.map((ip) => tcp(ip, 80))]),
+];
+const held = await Promise.all(
+  lasting.map(([host, targets]) => host.startLoad(targets, { ...pace, hold: true })),
+);
+
+async function helm(...args) {
+  const { status, stdout, stderr } = await cluster.helm(...args);
+  assert.equal(status, 0, stdout + stderr);
 }
 
-async function webPods() {
-  const { items } = await cluster.get('pods --selector=app=web');
-  return items.map(({ metadata }) => metadata.name).sort();
+async function onAgent(node, command) {
+  const { items } = await cluster.get(`${AGENTS} --field-selector=spec.nodeName=${node.name}`);
+  return kubectl(`exec ${items[0].metadata.name} -- ${command}`);
 }
 
-function servedBy(pods) {
+/** From where the PodMonitor would scrape. */
+async function metric(node, series) {
+  const { body } = await outsider.get(`http://${node.address.IPv4}:10266/metrics`);
+  const line = body.split('\n').find((each) => each.startsWith(`${series} `));
+  return Number(line?.split(' ').at(-1));
+}
+
+function modesBecome(...modes) {
   return eventually(async () => {
-    for (const [client, targets] of clients) {
-      for (const target of targets) {
-        assert.deepEqual(await client.survey(target, 64, { timeoutMs: 2000 }), pods);
-      }
+    for (const [index, node] of nodes.entries())
+      assert.equal(await metric(node, `holdfast_mode{mode="${modes[index]}"}`), 1, node.name);
+  }, PATIENCE);
+}
+
+const flowsOpened = (node) => metric(node, 'holdfast_datapath_events_total{event="flow-opened"}');
+const hasKubeProxyRules = async (node) =>
+  (await node.run(['iptables-nft-save'])).includes('KUBE-SVC-');
+
+async function servedByItsPods(service) {
+  await eventually(async () => {
+    const { items } = await cluster.get(`pods --selector=app=${service.name}`);
+    const names = items.flatMap(({ metadata }) =>
+      metadata.deletionTimestamp ? [] : metadata.name,
+    );
+    for (const [client, targets] of clientsOf(service)) {
+      for (const target of targets)
+        assert.deepEqual(await client.survey(target, 24, { timeoutMs: 2000 }), names.sort());
     }
   }, PATIENCE);
 }
 
-/** Runs `change` under load from every client: on new sockets and, if `hold`, on lasting ones. */
-async function withoutLoss(change, { hold = true } = {}) {
+/** Runs `change` while `web` is being redeployed under load. No request may fail. */
+async function withoutLoss(change) {
   const loads = await Promise.all(
-    clients.flatMap(([client, targets]) =>
-      (hold ? [false, true] : [false]).map((hold) =>
-        client.startLoad(targets, { hold, intervalMs: 100 }),
-      ),
-    ),
+    clientsOf(WEB).map(([client, targets]) => client.startLoad(targets, pace)),
   );
-  const advance = () => Promise.all(loads.map((load) => load.advance(20)));
   let reports;
   try {
-    await advance();
+    await kubectl('rollout restart deployment/web');
     await change();
-    await advance();
+    await cluster.rolledOut('deployment/web');
+    await servedByItsPods(WEB);
+    await Promise.all([...loads, ...held].map((load) => load.advance(8)));
   } finally {
     reports = await Promise.all(loads.map((load) => load.stop()));
   }
@@ -83,32 +98,107 @@ async function withoutLoss(change, { hold = true } = {}) {
   );
 }
 
-test('the manifest takes over from kube-proxy with no loss', () =>
-  withoutLoss(async () => {
-    await kubectl(['apply', '-f', inProject('deploy/holdfast.yaml')]);
-    await cluster.rolledOut('daemonset/holdfast');
-    assert.equal(await healthPortOwner(), 'kube-proxy');
-    assert.ok(await serviceRules());
+async function warningEvents() {
+  const { items } = await cluster.get('events --all-namespaces --field-selector=type=Warning');
+  return items
+    .map((each) => `${each.reportingComponent} ${each.involvedObject.name} ${each.message}`)
+    .filter((line) => line.includes('holdfast'));
+}
 
+/** Whatever Holdfast could leave on a node. */
+async function tracesOn(node) {
+  const filesIn = (folder) => {
+    const path = join(cluster.roots.get(node), folder);
+    return existsSync(path) ? readdirSync(path) : [];
+  };
+  const ours = (text) => text.split('\n').filter((line) => /holdfast/i.test(line));
+  const routes = (family) => node.run(['ip', family, 'route', 'show', 'table', 'all']);
+  return {
+    files: ['sys/fs/bpf/holdfast', 'var/lib/holdfast', 'run/holdfast'].flatMap(filesIn),
+    pinFolder: existsSync(join(cluster.roots.get(node), 'sys/fs/bpf/holdfast')),
+    cgroupHooks: await run(['bpftool', 'cgroup', 'show', node.cgroup]),
+    filters: await node.run(['tc', 'filter', 'show', 'dev', 'eth0', 'ingress']),
+    rules: ours(
+      (await node.run(['nft', 'list', 'tables'])) + (await node.run(['iptables-nft-save'])),
+    ),
+    routes: `${await routes('-4')}${await routes('-6')}`
+      .split('\n')
+      .filter((line) => / dev lo /.test(line)),
+  };
+}
+
+test('doctor runs on every node before anything is installed', async () => {
+  const manifest = join(PROJECT_ROOT, 'deploy/doctor.yaml');
+  await kubectl(['apply', '-f', manifest]);
+  await cluster.rolledOut('daemonset/holdfast-doctor');
+  const report = await kubectl(
+    'logs -l app.kubernetes.io/name=holdfast-doctor -c doctor --tail=-1',
+  );
+  assert.equal(report.match(/^ok +cluster +listed 3 Services/gm)?.length, 2, report);
+  assert.equal(report.match(/^warn +bpffs +no BPF file system is mounted/gm)?.length, 1, report);
+  await kubectl(['delete', '-f', manifest]);
+  assert.deepEqual(await Promise.all(nodes.map(tracesOn)), untouched);
+});
+
+test('in shadow mode it agrees with kube-proxy, and translates nothing', async () => {
+  const values = '--set=defaultMode=shadow,podMonitor.enabled=true,config.clientConnection.qps=20';
+  const crd = join(PROJECT_ROOT, 'test/slow/cluster/pod-monitor-crd.yaml');
+  await kubectl(['apply', '-f', crd]);
+  await withoutLoss(async () => {
+    await helm('install', 'holdfast', CHART, values);
+    await cluster.rolledOut('daemonset/holdfast');
+    await modesBecome('shadow', 'shadow');
+    await kubectl('rollout restart deployment/web');
+  });
+  for (const node of nodes) {
+    const count = (result) => metric(node, `holdfast_shadow_connections_total{result="${result}"}`);
+    await waitFor('agreements', async () => (await count('agreed')) > 0, PATIENCE);
+    assert.equal(await count('disagreed'), 0, await onAgent(node, 'holdfast status'));
+    assert.equal(await flowsOpened(node), 0);
+  }
+  assert.deepEqual(await warningEvents(), []);
+});
+
+test('a label makes one node the canary', async () => {
+  await withoutLoss(async () => {
+    await kubectl(`label node ${nodes[0].name} holdfast.io/mode=active`);
+    await modesBecome('active', 'shadow');
+  });
+  assert.ok((await flowsOpened(nodes[0])) > 0);
+  assert.equal(await flowsOpened(nodes[1]), 0);
+});
+
+test('an upgrade makes every node active', async () => {
+  await withoutLoss(async () => {
+    await helm('upgrade', 'holdfast', CHART, '--reuse-values', '--set=defaultMode=active');
+    await cluster.rolledOut('daemonset/holdfast');
+    await modesBecome('active', 'active');
+  });
+  assert.ok((await flowsOpened(nodes[1])) > 0);
+});
+
+test('kube-proxy is stopped, and its rules are removed', () =>
+  withoutLoss(async () => {
     await cluster.patchKubeProxy({ nodeSelector: { 'holdfast.io/kube-proxy': 'on' } });
-    await waitFor("kube-proxy's rules to go", async () => !(await serviceRules()), PATIENCE);
-    await eventually(async () => assert.equal(await healthPortOwner(), 'holdfast'));
+    for (const node of nodes) {
+      await waitFor('the rules to go', async () => !(await hasKubeProxyRules(node)), PATIENCE);
+      const { headers } = await node.get('http://127.0.0.1:10256/healthz');
+      assert.equal(headers.server, 'holdfast');
+    }
   }));
 
 test('a process in a real pod, and one on the node, reach the Service', async () => {
-  const shell = ['exec', 'client', '--', '/busybox', 'sh', '-c'];
-  const request = `echo hello | /busybox nc ${CLUSTER_IPS[0]} 80`;
-  const { podIP } = (await cluster.get('pod/client')).status;
-  assert.match(await kubectl([...shell, request]), new RegExp(`^web-\\S+ ${podIP} \\d+ hello`));
-
-  for (const target of [...targetsAt(CLUSTER_IPS, 80), tcp('127.0.0.1', 30080)]) {
-    assert.deepEqual(await node.survey(target), await webPods());
-  }
-  assert.match(await run(['bpftool', 'cgroup', 'show', node.cgroup]), /connect/);
-  clients.push([node, targetsAt(CLUSTER_IPS, 80)]);
+  const name = `client-${nodes[1].name}`;
+  const request = `echo hello | /busybox nc ${STEADY.clusterIPs[0]} 80`;
+  const { podIP } = (await cluster.get(`pod/${name}`)).status;
+  const answer = await kubectl(['exec', name, '--', '/busybox', 'sh', '-c', request]);
+  assert.match(answer, new RegExp(`^steady-\\S+ ${podIP} \\d+ hello`));
+  for (const target of [...targetsAt(STEADY.clusterIPs, 80), tcp('127.0.0.1', STEADY.nodePort)])
+    assert.match((await nodes[1].probe(target)).backend, /^steady-/);
 });
 
 test('the container has Node 24, no compiler and three capabilities, and needs no more', async () => {
+  const agent = (command) => onAgent(nodes[1], command);
   assert.match(await agent('node --version'), /^v24\./);
   const programs = (await agent('ls /usr/bin /usr/local/bin')).split('\n');
   assert.deepEqual(
@@ -119,64 +209,74 @@ test('the container has Node 24, no compiler and three capabilities, and needs n
   const [, effective] = /^CapEff:\s+(\w+)/m.exec(await agent('cat /proc/1/status'));
   assert.equal(parseInt(effective, 16), NET_ADMIN | NET_RAW | SYS_ADMIN);
 
-  assert.match(await agent('holdfast service list'), /kube-system\/web/);
-  assert.doesNotMatch(await agentLog(), /Could not|EPERM|EACCES|EROFS|forbidden|not installed/);
+  assert.match(await agent('holdfast doctor'), /^ok +agent +version .* is ready/m);
+  const log = await kubectl('logs daemonset/holdfast');
+  assert.doesNotMatch(log, /Could not|EPERM|EACCES|EROFS|forbidden|not installed/);
+  // The chart's `config` was merged over kube-proxy's.
+  const { body } = await nodes[1].get('http://127.0.0.1:10249/configz');
+  assert.match(body, /"QPS": ?20.*10\.244\.0\.0\/16/s);
 });
 
-test("a restart loses nothing, even once kube-proxy's ConfigMap is deleted", async () => {
-  const uid = async () =>
-    (await cluster.get('pods --selector=app.kubernetes.io/name=holdfast')).items[0].metadata.uid;
-  const before = await uid();
-  await withoutLoss(async () => {
-    await kubectl('delete configmap/kube-proxy');
-    await kubectl('rollout restart daemonset/holdfast');
-    await cluster.rolledOut('daemonset/holdfast');
-  });
-  assert.notEqual(await uid(), before);
-  assert.equal(await agent('ls /etc/kube-proxy'), '');
-  assert.match((await node.get('http://127.0.0.1:10249/configz')).body, /10\.244\.0\.0\/16/);
-
-  await kubectl('scale deployment/web --replicas=3');
-  await cluster.rolledOut('deployment/web');
-  await servedBy(await webPods());
-});
-
-test('uninstall.yaml hands the node back to kube-proxy with no failed request', async () => {
-  // kube-proxy alone fails a few of the node's own connections.
-  clients.pop();
-  const { name, namespace } = kubeProxyConfig.metadata;
-  await kubectl(
-    'create -f -',
-    JSON.stringify({ ...kubeProxyConfig, metadata: { name, namespace } }),
+test('the way so far has caused no Warning Event', async () => {
+  // The kubelet goes on probing for a moment after it has stopped a pod to replace it.
+  const afterExit = /Readiness probe failed: .*connection refused/;
+  assert.deepEqual(
+    (await warningEvents()).filter((line) => !afterExit.test(line)),
+    [],
   );
-  const pins = join(cluster.root, 'sys/fs/bpf/holdfast');
-  assert.ok(existsSync(pins));
+});
 
-  const handBack = async () => {
+const leftInCluster = async () =>
+  (
+    await kubectl(
+      'get daemonsets,jobs,pods,serviceaccounts,roles,rolebindings,clusterrolebindings,configmaps --output=name',
+    )
+  )
+    .split('\n')
+    .filter((name) => name.includes('holdfast'))
+    .sort();
+
+test('without kube-proxy, helm uninstall refuses with the reason, and changes nothing', async () => {
+  const before = await leftInCluster();
+  const { status, stdout, stderr } = await cluster.helm('uninstall', 'holdfast');
+  assert.notEqual(status, 0);
+  assert.match(stdout + stderr, /nothing has changed.*node\d: .*kube-proxy is not running/s);
+  await eventually(async () => assert.deepEqual(await leftInCluster(), before), PATIENCE);
+});
+
+test('kube-proxy comes back, and helm uninstall leaves nothing', async () => {
+  assert.notDeepEqual(await Promise.all(nodes.map(tracesOn)), untouched);
+  await withoutLoss(async () => {
     await cluster.patchKubeProxy({ nodeSelector: { 'holdfast.io/kube-proxy': null } });
     await cluster.rolledOut('daemonset/kube-proxy');
-    await kubectl(['apply', '-f', inProject('deploy/uninstall.yaml')]);
-    await cluster.rolledOut('daemonset/holdfast');
-    await kubectl(['delete', '-f', inProject('deploy/uninstall.yaml'), '--cascade=foreground']);
-  };
-  await withoutLoss(handBack, { hold: false });
-  assert.ok(!existsSync(pins));
-  assert.equal(await run(['bpftool', 'cgroup', 'show', node.cgroup]), '');
+    await helm('uninstall', 'holdfast');
+    // Only kube-proxy can know these pods.
+    await kubectl('rollout restart deployment/web');
+  });
+  assert.deepEqual(await Promise.all(nodes.map(tracesOn)), untouched);
+  await eventually(async () => assert.deepEqual(await leftInCluster(), []), PATIENCE);
 });
 
-test('a new node says so when it cannot find the API server, and is told by a ConfigMap', async () => {
-  await kubectl('delete daemonset/kube-proxy configmap/kube-proxy --cascade=foreground');
-  rmSync(join(cluster.root, 'var/lib/holdfast'), { recursive: true });
-  await kubectl(['apply', '-f', inProject('deploy/holdfast.yaml')]);
+test("without Helm, it installs, restarts with kube-proxy's ConfigMap gone, and leaves", async () => {
+  const apply = async (name) => {
+    await kubectl(['apply', '-f', join(PROJECT_ROOT, 'deploy', name)]);
+    await cluster.rolledOut('daemonset/holdfast');
+  };
+  await apply('holdfast.yaml');
+  await kubectl('delete configmap/kube-proxy');
+  await kubectl(`delete ${AGENTS}`);
   await eventually(async () => {
-    assert.match(await agentLog(), /real address is unknown.*create configmap holdfast/s);
-    const { status, body } = await node.get('http://127.0.0.1:10266/readyz');
-    assert.equal(status, 503);
-    assert.match(body, /ClusterIP works only once/);
+    assert.match(await onAgent(nodes[1], 'holdfast doctor'), /^ok +agent +version .* is ready/m);
   }, PATIENCE);
+  assert.equal(await onAgent(nodes[1], 'ls /etc/kube-proxy'), '');
+  await apply('uninstall.yaml');
+  assert.deepEqual(await Promise.all(nodes.map(tracesOn)), untouched);
+});
 
-  await kubectl(`create configmap holdfast --from-literal=api-servers=${cluster.server}`);
-  await kubectl('rollout restart daemonset/holdfast');
-  await cluster.rolledOut('daemonset/holdfast');
-  await servedBy(await webPods());
+test('the connections that were opened before the install never failed', async () => {
+  const reports = await Promise.all(held.map((load) => load.stop()));
+  assert.deepEqual(
+    reports.flatMap(({ failures }) => failures),
+    [],
+  );
 });

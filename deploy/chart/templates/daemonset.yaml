@@ -4,9 +4,22 @@ kind: DaemonSet
 metadata:
   {{- include "holdfast.metadata" . | nindent 2 }}
 spec:
+{{- if .Values.doctor }}
+  {{- $command := list "holdfast" "doctor" "--pod-config" "--hostname-override=$(NODE_NAME)" }}
+  {{- range .Values.extraArgs }}
+  {{- if regexMatch "^--(cgroup-root|config|kubeconfig|master|nat)=" . }}
+  {{- $command = append $command . }}
+  {{- end }}
+  {{- end }}
+  {{- include "holdfast.onEveryNode" (dict "root" . "name" "holdfast-doctor" "container" "doctor" "command" $command) | nindent 2 }}
+{{- else if .Values.uninstall }}
+  {{- $command := list "leave-node" (print "--drain-timeout=" .Values.drainTimeout) }}
+  {{- include "holdfast.onEveryNode" (dict "root" . "name" "holdfast" "container" "uninstall" "command" $command) | nindent 2 }}
+{{- else }}
   selector:
     matchLabels:
       app.kubernetes.io/name: holdfast
+  minReadySeconds: {{ .Values.minReadySeconds }}
   updateStrategy:
     rollingUpdate:
       maxUnavailable: {{ .Values.maxUnavailable }}
@@ -17,73 +30,46 @@ spec:
         {{- with .Values.podLabels }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
-      {{- if or $settings .Values.podAnnotations }}
       annotations:
+        kubectl.kubernetes.io/default-container: agent
         {{- if $settings }}
         holdfast.io/config-checksum: {{ sha256sum $settings | quote }}
         {{- end }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
-      {{- end }}
     spec:
       serviceAccountName: holdfast
-      priorityClassName: {{ .Values.priorityClassName }}
-      hostNetwork: true
-      dnsPolicy: Default
-      enableServiceLinks: false
-      nodeSelector:
-        {{- toYaml .Values.nodeSelector | nindent 8 }}
-      tolerations:
-        {{- toYaml .Values.tolerations | nindent 8 }}
-      {{- with .Values.affinity }}
-      affinity:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- with .Values.image.pullSecrets }}
-      imagePullSecrets:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      securityContext:
-        seccompProfile: { type: RuntimeDefault }
-        appArmorProfile: { type: Unconfined }
-        seLinuxOptions: { type: spc_t }
-      {{- if .Values.uninstall }}
-      terminationGracePeriodSeconds: 1
+      {{- include "holdfast.nodePod" . | nindent 6 }}
+      {{- if .Values.mountBpffs }}
+        - name: proc
+          hostPath: { path: /proc, type: Directory }
       initContainers:
-        - name: uninstall
-          {{- include "holdfast.image" . | nindent 10 }}
-          command: [holdfast, uninstall]
-          {{- include "holdfast.access" . | nindent 10 }}
-      containers:
-        # A ready pod means a clean node.
-        - name: done
-          {{- include "holdfast.image" . | nindent 10 }}
-          command: [sleep, infinity]
-          securityContext:
-            capabilities:
-              drop: [ALL]
-      {{- else }}
+        {{- include "holdfast.mountBpffs" . | nindent 8 }}
+      {{- end }}
       containers:
         - name: agent
-          {{- include "holdfast.image" . | nindent 10 }}
           command: [start-agent]
           args:
             - --hostname-override=$(NODE_NAME)
-            # Port 10256 is kube-proxy's for as long as it runs, so the probes use another.
-            - --probe-bind-address=127.0.0.1:{{ .Values.probePort }}
+            {{- /* YAML reads a bare `off` as false. */}}
+            - --default-mode={{ .Values.defaultMode | default "off" }}
+            # Ports 10256 and 10249 are kube-proxy's for as long as it runs.
+            - --probe-bind-address={{ ternary "0.0.0.0" "127.0.0.1" .Values.podMonitor.enabled }}:{{ .Values.probePort }}
             {{- with .Values.extraArgs }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
-          env:
-            - name: NODE_NAME
-              valueFrom:
-                fieldRef: { fieldPath: spec.nodeName }
+          {{- if .Values.podMonitor.enabled }}
+          ports:
+            - { name: metrics, containerPort: {{ .Values.probePort }} }
+          {{- end }}
+          # This waits rather than fails, since each failed probe is a Warning Event.
           startupProbe:
-            httpGet: { host: 127.0.0.1, port: {{ .Values.probePort }}, path: /livez }
+            exec:
+              command: [await-agent, "{{ .Values.probePort }}"]
             periodSeconds: 1
-            timeoutSeconds: 5
-            failureThreshold: 300
+            timeoutSeconds: 300
+            failureThreshold: 2
           livenessProbe:
             httpGet: { host: 127.0.0.1, port: {{ .Values.probePort }}, path: /livez }
             periodSeconds: 10
@@ -93,24 +79,5 @@ spec:
             httpGet: { host: 127.0.0.1, port: {{ .Values.probePort }}, path: /readyz }
             periodSeconds: 2
             timeoutSeconds: 5
-          resources:
-            {{- toYaml .Values.resources | nindent 12 }}
-          {{- include "holdfast.access" . | nindent 10 }}
-      {{- end }}
-      volumes:
-        - name: bpf
-          hostPath: { path: {{ quote .Values.hostPaths.bpf }}, type: Directory }
-        - name: cgroup
-          hostPath: { path: {{ quote .Values.hostPaths.cgroup }}, type: Directory }
-        - name: state
-          hostPath: { path: {{ quote .Values.hostPaths.state }}, type: DirectoryOrCreate }
-        - name: run
-          hostPath: { path: {{ quote .Values.hostPaths.run }}, type: DirectoryOrCreate }
-        - name: xtables-lock
-          hostPath: { path: /run/xtables.lock, type: FileOrCreate }
-        - name: net-sysctls
-          hostPath: { path: /proc/sys/net, type: Directory }
-        - name: config
-          configMap: { name: holdfast, optional: true }
-        - name: kube-proxy-config
-          configMap: { name: kube-proxy, optional: true }
+          {{- include "holdfast.nodeContainer" . | nindent 10 }}
+{{- end }}

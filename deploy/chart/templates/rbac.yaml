@@ -7,14 +7,14 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: holdfast
+  name: {{ include "holdfast.name" . }}
   labels:
-    app.kubernetes.io/name: holdfast
+    app.kubernetes.io/name: {{ include "holdfast.name" . }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: system:node-proxier
 subjects:
   - kind: ServiceAccount
-    name: holdfast
+    name: {{ include "holdfast.name" . }}
     namespace: {{ .Release.Namespace }}

@@ -1,15 +1,30 @@
-// A one-node cluster with real controllers, and kube-proxy as kubeadm installs it.
+// A two-node cluster with real controllers, and kube-proxy as kubeadm installs it.
 import assert from 'node:assert/strict';
 import { readdirSync, readFileSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { both, CLUSTER_CIDRS, ControlPlane, Daemon, Host, Lab, run } from '../../lab/index.ts';
-import { SANDBOX_ADDRESS, scratchDirectory, SERVICE_CIDRS, waitFor } from '../../lab/index.ts';
+import {
+  attempt,
+  both,
+  CLUSTER_CIDRS,
+  ControlPlane,
+  Daemon,
+  Host,
+  Lab,
+  run,
+} from '../../lab/index.ts';
+import {
+  eventually,
+  SANDBOX_ADDRESS,
+  scratchDirectory,
+  SERVICE_CIDRS,
+  waitFor,
+} from '../../lab/index.ts';
 import { startKubelet } from './kubelet.ts';
 
 export const PATIENCE = { timeoutMs: 180_000, intervalMs: 250 };
 
 const CONTROLLERS = [
-  ...['daemonset', 'deployment', 'replicaset', 'endpointslice', 'garbage-collector'],
+  ...['daemonset', 'deployment', 'replicaset', 'endpointslice', 'garbage-collector', 'job'],
   ...['serviceaccount', 'root-ca-certificate-publisher'],
 ].map((name) => `${name}-controller`);
 
@@ -27,7 +42,7 @@ export class Cluster {
       '--kubelet-preferred-address-types=InternalIP',
       '--disable-admission-plugins=TaintNodesByCondition',
     ]);
-    const cluster = new Cluster(await Lab.start({ nodes: 1, source: plane, proxy: 'none' }));
+    const cluster = new Cluster(await Lab.start({ nodes: 2, source: plane, proxy: 'none' }));
     await cluster.#boot();
     return cluster;
   }
@@ -35,7 +50,7 @@ export class Cluster {
   constructor(lab) {
     const { port, accounts } = lab.controlPlane;
     this.lab = lab;
-    this.node = lab.nodes[0];
+    this.nodes = lab.nodes;
     this.server = `https://${SANDBOX_ADDRESS.IPv4}:${port}`;
     this.kubeconfig = lab.controlPlane.kubeconfig(this.server, accounts.adminToken);
     this.env = { KUBECONFIG: this.kubeconfig, HOME: scratchDirectory('home') };
@@ -47,6 +62,11 @@ export class Cluster {
     return run(['kubectl', '--namespace=kube-system', ...words], { env: this.env, input });
   }
 
+  /** Runs helm in kube-system, and returns its status and output. */
+  helm(...args) {
+    return attempt(['helm', '--namespace=kube-system', ...args], { env: this.env });
+  }
+
   async get(what) {
     return JSON.parse(await this.kubectl(`get ${what} --output=json`));
   }
@@ -54,7 +74,7 @@ export class Cluster {
   /** Waits for a rollout, and shows the pods' events and logs if it fails. */
   async rolledOut(what) {
     try {
-      await this.kubectl(`rollout status ${what} --timeout=${PATIENCE.timeoutMs}ms`);
+      await eventually(() => this.kubectl(`rollout status ${what} --timeout=30s`), PATIENCE);
     } catch (cause) {
       const logs = await this.kubectl(`logs ${what} --all-containers --tail=40`).catch(String);
       throw new Error(`${what} did not roll out\n${await this.kubectl('events')}\n${logs}`, {
@@ -64,7 +84,7 @@ export class Cluster {
   }
 
   /** Finds the pod by the host name in its process's environment. */
-  async enterPod(name) {
+  async enterPod(name, node) {
     const isOfPod = (pid) => {
       try {
         return readFileSync(`/proc/${pid}/environ`, 'utf8').includes(`HOSTNAME=${name}\0`);
@@ -77,7 +97,7 @@ export class Cluster {
       () => readdirSync('/proc').find(isOfPod),
       PATIENCE,
     );
-    const host = new PodNetwork(name, undefined, this.node);
+    const host = new PodNetwork(name, undefined, node);
     await run(['ip', 'netns', 'attach', host.netns, pid]);
     return host.open();
   }
@@ -93,14 +113,18 @@ export class Cluster {
     ]);
     await this.#addKubeProxy();
 
-    const { daemon, root } = await startKubelet(this.node, this.kubeconfig);
-    this.root = root;
-    assert.equal(
-      statSync(join(root, 'sys/fs/cgroup')).ino,
-      statSync(this.node.cgroup).ino,
-      "what a DaemonSet takes for the host's cgroup root must be the node's own cgroup",
-    );
-    await daemon.waitForOutput(/Started kubelet/, PATIENCE);
+    // The second node has no BPF file system, as in kind.
+    const boot = async (node) => {
+      const { daemon, root } = await startKubelet(node, this.kubeconfig, node.number === 1);
+      assert.equal(
+        statSync(join(root, 'sys/fs/cgroup')).ino,
+        statSync(node.cgroup).ino,
+        "what a DaemonSet takes for the host's cgroup root must be the node's own cgroup",
+      );
+      await daemon.waitForOutput(/Started kubelet/, PATIENCE);
+      return [node, root];
+    };
+    this.roots = new Map(await Promise.all(this.nodes.map(boot)));
     await this.rolledOut('daemonset/kube-proxy');
   }
 
@@ -114,7 +138,7 @@ export class Cluster {
           advertiseAddress: SANDBOX_ADDRESS.IPv4,
           bindPort: this.lab.controlPlane.port,
         },
-        nodeRegistration: { name: this.node.name },
+        nodeRegistration: { name: this.nodes[0].name },
       },
       {
         ...kubeadm,

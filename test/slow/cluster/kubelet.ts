@@ -49,7 +49,7 @@ const kubeletConfig = () => ({
 });
 
 /** Returns once the node's namespaces exist. The Node becomes ready some seconds later. */
-export async function startKubelet(node, kubeconfig) {
+export async function startKubelet(node, kubeconfig, hasBpffs) {
   const [settings, cni] = [scratchDirectory('kubelet'), scratchDirectory('cni')];
   writeFileSync(join(cni, 'lab.conflist'), JSON.stringify(cniConfig(node)));
   writeFileSync(join(settings, 'containerd.toml'), containerdConfig(cni));
@@ -58,13 +58,13 @@ export async function startKubelet(node, kubeconfig) {
   const daemon = node.spawn(
     [
       ...'unshare --cgroup --mount --pid --uts --ipc --fork --kill-child --mount-proc'.split(' '),
-      ...['sh', join(PROJECT_ROOT, 'test/slow/cluster/node.sh'), settings, IMAGES],
+      ...['sh', join(PROJECT_ROOT, 'test/slow/cluster/node.sh'), settings, IMAGES, `${hasBpffs}`],
       `--kubeconfig=${kubeconfig}`,
       `--hostname-override=${node.name}`,
       `--node-ip=${both(node.address).join(',')}`,
     ],
-    { name: 'kubelet' },
+    { name: `kubelet-${node.name}` },
   );
-  await daemon.waitForOutput(/starting containerd/);
+  await daemon.waitForOutput(/starting containerd/, { timeoutMs: 60_000 });
   return { daemon, root: `/proc/${daemon.pid}/root` };
 }
