@@ -11,20 +11,23 @@ const [client, server] = await Promise.all([
   lab.addPod('server', node),
 ]);
 const backends = [{ host: server, targetRef: { kind: 'Pod', name: 'server-0' } }];
-const [good, refusing, silent] = await Promise.all(
-  Object.entries({ good: 8080, refusing: 9090, silent: 9091 }).map(([name, targetPort]) =>
-    lab.expose(name, { backends, targetPort }),
+const [good, refusing, silent, resetting] = await Promise.all(
+  Object.entries({ good: 8080, refusing: 9090, silent: 9091, resetting: 9092 }).map(
+    ([name, targetPort]) => lab.expose(name, { backends, targetPort }),
   ),
 );
+await server.serve({ port: 9092 });
 await server.nft(`table inet hole {
   chain in {
     type filter hook input priority 0
     tcp dport 9091 drop
+    tcp dport 9092 tcp flags psh reject with tcp reset
   }
 }`);
 await Promise.all([
   client.survey(good.clusterIP(), 5),
   client.survey(refusing.clusterIP(), 3),
+  client.survey(resetting.clusterIP(), 4),
   // Long enough for each to repeat its SYN twice.
   client.survey(silent.clusterIP(), 2, { timeoutMs: 3500 }),
 ]);
@@ -50,6 +53,7 @@ test('service show and the metrics have the same figures', async () => {
     `{service="default/${name}",port="tcp",backend="${server.address.IPv4}:${port}",pod="server-0"`;
   const series = (name, ...of) => metric(node, `holdfast_backend_${name}${labels(...of)}`);
   assert.equal(await series('refusals_total', 'refusing', 9090), 3);
+  assert.equal(await series('resets_total', 'resetting', 9092), 4);
   assert.equal(await series('unanswered_total', 'silent', 9091), 2);
   assert.equal(await series('handshake_seconds_count', 'good', 8080), 5);
   const all = `holdfast_backend_handshake_seconds_bucket${labels('good', 8080)},le="+Inf"`;

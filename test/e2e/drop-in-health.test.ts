@@ -145,6 +145,8 @@ test('every series and label that the alerts and the dashboard use is exported',
     ...read('dashboard.json').panels.flatMap(({ targets = [] }) => targets),
   ].map(({ expr }) => expr);
   assert.ok(queries.length > 20);
+  // A backend has series once it has had a connection. An earlier test emptied the IPv4 slice.
+  assert.equal((await backends[1].probe(web.clusterIP('TCP', 'IPv6'))).verdict, 'answered');
   const { body } = await ours.get('http://127.0.0.1:10249/metrics');
 
   for (const query of queries) {
