@@ -104,6 +104,14 @@ describe('why tells apart', { concurrency: 2 }, () => {
   });
 });
 
+test("it reaches the API server over TLS, with no more than the user's rights", async () => {
+  const { url, accounts } = lab.controlPlane;
+  const as = (token) =>
+    plugin.run('why', 'client', 'none', `--kubeconfig=${lab.controlPlane.kubeconfig(url, token)}`);
+  assert.match((await as(accounts.adminToken)).stdout, /There is no Service none/);
+  assert.match((await as(accounts.proxyToken)).stderr, /"system:kube-proxy" cannot get .*"pods"/);
+});
+
 test('callers names who connects, and counts each failure once', async () => {
   const [refusing, empty] = await Promise.all([
     plugin.expose('refusing', server, { targetPort: 9090 }),

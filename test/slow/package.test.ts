@@ -33,6 +33,13 @@ for (const [origin, program] of Object.entries(PROGRAMS)) {
   test(`installed from ${origin}, the agent serves traffic`, () => assertServes([program]));
 }
 
+test('both installations have the kubectl plugin', async () => {
+  for (const program of Object.values(PROGRAMS)) {
+    const plugin = join(program, '../kubectl-holdfast');
+    assert.match(await run([plugin, 'version']), /^kubectl-holdfast \d/);
+  }
+});
+
 test('systemd accepts the unit, and the agent serves with the capabilities that it allows', async () => {
   const unit = join(PACKAGE, 'deploy/holdfast.service');
   const bin = scratchDirectory('bin');

@@ -9,6 +9,7 @@ import { commandHelp } from '../../src/cli/help.ts';
 import { alignRows, toJson } from '../../src/cli/output.ts';
 import { route } from '../../src/cli/route.ts';
 import { formatRecord } from '../../src/log.ts';
+import { PLUGIN } from '../../src/plugin/commands.ts';
 
 const source = (path) => new URL(`../../src/${path}`, import.meta.url).pathname;
 const start = (...args) => spawn(process.execPath, ['--import', 'tsx', ...args]);
@@ -31,8 +32,11 @@ test('--help lists every command', async () => {
 });
 
 test("every command's help fits a terminal", async () => {
-  for (const entry of HOLDFAST.commands) {
-    const help = commandHelp(HOLDFAST, entry, (await entry.load()).default);
+  const all = [HOLDFAST, PLUGIN].flatMap((program) =>
+    program.commands.map((one) => [program, one]),
+  );
+  for (const [program, entry] of all) {
+    const help = commandHelp(program, entry, (await entry.load()).default);
     assert.deepEqual(
       help.split('\n').filter((line) => line.length > 100),
       [],

@@ -16,8 +16,8 @@ export default defineCommand({
     ...PROBE_FLAGS,
   },
   args: [{ name: 'ADDR:PORT' }],
-  details: `Opens one TCP connection and closes it, or sends one datagram of four bytes, and lists the devices of
-this node that it crossed. Exits with 1 unless it was answered. "kubectl holdfast why" runs this.
+  details: `Opens one TCP connection and closes it, or sends one datagram of four bytes, and lists the devices
+of this node that it crossed. Exits with 1 unless it was answered. "kubectl holdfast why" runs this.
 
 Example:
   holdfast probe send 10.96.0.10:53 --from 10.244.1.7`,

@@ -36,10 +36,10 @@ export default definePluginCommand({
   args: [{ name: 'CLIENT' }, { name: 'SERVICE' }],
   details: `CLIENT is [NAMESPACE/]POD, node/NAME or an IP address. SERVICE is [NAMESPACE/]NAME[:PORT].
 
-Checks the Service, its selector and endpoints, and what the nodes have programmed. Then it sends one
-real probe and follows it across both nodes. Probing from inside a pod needs the chart's podProbes;
-without that, the pod's node stands in. Exits with 0 if the connection works, 1 if it does not, and 7
-if that could not be told.
+Checks the Service, its selector and endpoints, and what the nodes have programmed. Then it sends
+one real probe and follows it across both nodes. Probing from inside a pod needs the chart's
+podProbes; without that, the pod's node stands in. Exits with 0 if the connection works, 1 if it
+does not, and 7 if that could not be told.
 
 Examples:
   kubectl holdfast why cart-7d9c5-x2k4q db:5432 -n shop

@@ -5,6 +5,8 @@ import { parseListeners } from '../../../src/diagnose/listeners.ts';
 import { recognise } from '../../../src/diagnose/packets.ts';
 import { parseClientName, parseServiceName } from '../../../src/plugin/names.ts';
 import { judgeRollout, rowOf } from '../../../src/plugin/rollout.ts';
+import { Findings } from '../../../src/plugin/why/findings.ts';
+import { probeAndConclude } from '../../../src/plugin/why/probing.ts';
 import { denyingPolicies } from '../../../src/plugin/why/policy.ts';
 
 const SEEDED = { seed: 1, numRuns: 300 };
@@ -136,4 +138,29 @@ test('a rollout is safe only on evidence', () => {
   assert.equal(isSafe({ mode: 'shadow', wanted: 'active', agreements: '5' }), false);
   assert.equal(isSafe({ mode: 'off' }), false);
   assert.equal(isSafe({ mode: 'active' }, { stale: true }), false);
+});
+
+test('of many nodes, only the one that a failed probe went to is asked to watch', async () => {
+  const endpoints = Array.from({ length: 100 }, (_, n) => ({
+    ...{ name: `web-${n}`, node: `n${n}` },
+    ...{ address: `10.0.${n}.1`, port: 80 },
+  }));
+  const backend = { address: '10.0.42.1', port: 80 };
+  const request = { kind: 'request', direction: 'out', device: 'eth0', destination: backend };
+  const sent = { result: 'silence', backend, hasRoute: true, sightings: [request], endpoints: [] };
+  const asked = [];
+  const agents = {
+    on: async (node) => ({ node }),
+    async ask({ node }, [, verb, target], { onStart }) {
+      asked.push(verb === 'send' ? `${node} sends to ${target}` : `${node} watches`);
+      onStart?.();
+      return verb === 'send' ? JSON.stringify(sent) : '{}\n{"sightings":[],"endpoints":[]}';
+    },
+  };
+  const target = { address: '10.96.0.9', port: 80 };
+  const probe = { agent: { node: 'n0' }, target, protocol: 'TCP', timeoutMs: 1 };
+  const session = { agents, findings: new Findings() };
+  const { sentence } = await probeAndConclude(session, 'a/web', { name: 'me' }, probe, endpoints);
+  assert.deepEqual(asked, ['n0 sends to 10.96.0.9:80', 'n42 watches', 'n0 sends to 10.0.42.1:80']);
+  assert.match(sentence, /leaves n0 by eth0 and never arrives at n42/);
 });
