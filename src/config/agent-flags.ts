@@ -98,7 +98,7 @@ const OWN_FLAGS = {
   },
   'max-flows': {
     type: integer(64, MOST_FLOWS),
-    help: "How many it may grow to hold; by default, what fits in a sixteenth of the node's memory",
+    help: "How many it may grow to hold; by default, what fits in a sixteenth of the node's memory, and in the agent's memory limit",
   },
   'max-table-entries': {
     type: integer(16, 2 ** 21),

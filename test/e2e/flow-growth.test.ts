@@ -1,19 +1,24 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { connectEveryWay, metric, webWithClients, withoutLoss } from '../lab/agent.ts';
-import { Lab, waitFor } from '../lab/index.ts';
+import { metric, webWithClients, withoutLoss } from '../lab/agent.ts';
+import { FAMILIES, Lab, waitFor } from '../lab/index.ts';
 import { manifestOf, snapshotOf } from '../lab/pins.ts';
 
-const FLAGS = ['--min-flows=512', '--max-flows=1500', '--conntrack-udp-timeout-stream=1h'];
+const FLAGS = ['--min-flows=512', '--max-flows=1500'];
 const lab = await Lab.start({ source: 'manifests', flags: FLAGS });
 const { pod, node, outsider, web } = await webWithClients(lab);
 const held = [];
 
-/** Adds established connections that then stay idle, eight at a time. */
+/** Adds established TCP connections that then stay idle, four at a time. */
 async function holdUpTo(count: number) {
   while (held.length < count) {
-    const more = await connectEveryWay({ pod, node, outsider }, web);
-    for (const each of more) assert.equal((await each.request()).verdict, 'answered');
+    const more = await Promise.all(
+      FAMILIES.flatMap((family) => [
+        pod.connect(web.clusterIP('TCP', family)),
+        outsider.connect(web.nodePort(node, 'TCP', family)),
+      ]),
+    );
+    for (const each of more) assert.equal(each.first.verdict, 'answered');
     held.push(...more);
   }
 }

@@ -97,7 +97,7 @@ test('a wrong name, key or --bpf-root gets advice and its own exit status', asyn
     return `${status} ${stdout}${stderr}`;
   };
   assert.match(await failure(command('map', 'dump', '../x')), /^8 .*no map.*services/);
-  assert.match(await failure(command('map', 'dump', 'flow_queue')), /^2 .*cannot be listed/);
+  assert.match(await failure(command('map', 'dump', 'trace_events')), /^2 .*cannot be listed/);
   assert.match(await failure(command('map', 'lookup', 'services', '10.0.0.1:1')), /^8 .*no entry/);
   assert.match(
     await failure(command('map', 'lookup', 'services', 'colour=red')),

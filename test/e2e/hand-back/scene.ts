@@ -21,7 +21,9 @@ export async function startScene(options = {}) {
     t.after(() => Promise.all([node.holdfast.kill(), node.kubeProxy.kill()]));
     const pod = await lab.addPod(`client-${node.name}`, node);
     const web = await lab.expose(`web-${node.name}`, { backends: [remote] });
-    await Promise.all([node.holdfast.start(['--nat=bpf', ...flags]), outsider.routeVia(node)]);
+    // An idle UDP flow must not expire, however slow the machine.
+    const own = ['--nat=bpf', '--conntrack-udp-timeout=10m'];
+    await Promise.all([node.holdfast.start([...own, ...flags]), outsider.routeVia(node)]);
     return { node, pod, web, holdfast: node.holdfast };
   }
   return { lab, remote, spare, outsider, database, addNode };
