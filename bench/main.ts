@@ -5,6 +5,7 @@ import { parseArgs } from 'node:util';
 import { NETWORKS, PROJECT_ROOT, run } from '../test/lab/index.ts';
 import { commands } from './commands.ts';
 import { type Contender, CONTENDERS } from './contenders.ts';
+import { netfilter } from './control/netfilter.ts';
 import { changes, scale } from './control/scale.ts';
 import { sync } from './control/sync.ts';
 import { deadBackend } from './dead-backend.ts';
@@ -25,6 +26,7 @@ const MEASURES = {
   sync,
   scale,
   changes,
+  netfilter,
   flows,
   'dead-backend': deadBackend,
   commands,

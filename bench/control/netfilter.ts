@@ -9,11 +9,12 @@ import { Stage } from './stage.ts';
 
 const SERVICES = 1000;
 const ENDPOINTS = 5;
+const SWITCHED = /Chose the NAT mode\W+mode\W+netfilter/;
 const FIREWALL = `table inet firewall {
   chain forward { type filter hook forward priority 0; ct status dnat accept; ct state new drop; }
 }`;
 
-/** A restore is timed by the agent, from the netlink event to its last write. */
+/** A switch includes the run of `nft`. A restore is timed by the agent, from the netlink event to its last write. */
 export const netfilter: Measure = async ({ record, rounds, capSeconds }) => {
   const stage = await Stage.start('manifests', capSeconds);
   const { node } = stage;
@@ -28,9 +29,9 @@ export const netfilter: Measure = async ({ record, rounds, capSeconds }) => {
   for (let round = 0; round < rounds; round++) {
     await stage.clear();
     await node.holdfast.start(['--nat=auto']);
-    await node.nft(FIREWALL);
     const startedAt = Date.now();
-    await node.holdfast.daemon?.waitForOutput(/netfilter NAT/, { intervalMs: 2 });
+    await node.nft(FIREWALL);
+    await node.holdfast.daemon?.waitForOutput(SWITCHED, { intervalMs: 2 });
     const switched = Date.now() - startedAt;
     if ((await node.holdfast.nat()).mode !== 'netfilter')
       throw new Error('the mode did not change');

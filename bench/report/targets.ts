@@ -1,4 +1,5 @@
 // The project's targets, judged from the results. Each ratio is taken within one run.
+import { grouped } from '../measure.ts';
 import { comparer, samplesOf } from './compare.ts';
 import { figure, median, type Results } from './results.ts';
 import { ASPECTS, NAT_MODES, SPEED_TARGETS } from './speed.ts';
@@ -18,6 +19,10 @@ function judge(
   const met = bound === 'at least' ? value >= target : value <= target;
   const shown = unit === 'x' && value < 10 ? value.toFixed(value < 1.1 ? 3 : 2) : figure(value);
   return [measure, goal, `${shown}${unit}`, met ? 'met' : '**missed**'];
+}
+
+function own(results: Results, measure: string, row: string): number {
+  return median(samplesOf(results, measure, row, 'holdfast'));
 }
 
 /** Against kube-proxy's nftables mode, and for the worse of the two NAT modes. */
@@ -66,48 +71,67 @@ function packetTargets(results: Results): Verdict[] {
   ];
 }
 
-function syncTargets(results: Results): Verdict[] {
-  const sync = comparer(results, 'sync');
-  const large = (row: string): string => `10,000 Services: ${row}`;
-  const own = (row: string): number => median(samplesOf(results, 'sync', large(row), 'holdfast'));
-  const [change, start, peak] = ['endpoint change, ms', 'cold start, ms', 'process peak, MiB'];
-  const growth = 1 / sync(large(change), 'holdfast', ['holdfast'], `100 Services: ${change}`);
-  const [maps, busyPeak] = [own('all maps, MiB'), own('process peak after all these, MiB')];
+function netfilterTargets(results: Results): Verdict[] {
+  const beforeFastPath = (aspect: string): number =>
+    comparer(results, 'sockets')(`routed: pod to ClusterIP, ${aspect}`, 'stack', ['nftables']);
+  const time = (row: string): number => own(results, 'netfilter', `1,000 Services x 5: ${row}, ms`);
+  const stack = 'Netfilter NAT with no fast path';
   return [
+    judge(`${stack}: round trips`, 'at least', 0.97, beforeFastPath('round trip, µs')),
+    judge(`${stack}: new connections`, 'at least', 0.97, beforeFastPath('connections/s')),
     judge(
-      'Endpoint change at 1,000 Services: less than kube-proxy',
-      'at least',
-      10,
-      sync(`1,000 Services: ${change}`, 'holdfast'),
-    ),
-    judge('Endpoint change at 10,000: against its own at 100', 'at most', 1.5, growth),
-    judge(
-      'Cold start at 10,000: less than kube-proxy',
-      'at least',
-      25,
-      sync(large(start), 'holdfast'),
-    ),
-    judge(
-      'The same, against downloading the lists',
+      'Switching to netfilter NAT, 1,000 Services',
       'at most',
-      2,
-      1 / sync(large(start), 'holdfast', ['none']),
+      200,
+      time('from a new firewall to netfilter NAT'),
+      ' ms',
     ),
-    judge('Restart with nothing changed', 'at most', 0, own('restart, writes'), ' writes'),
-    judge('Agent’s peak memory at 10,000, bursts included', 'at most', 150, busyPeak, ' MiB'),
-    judge('The same with the maps', 'at most', 196, busyPeak + maps, ' MiB'),
+    judge('Restoring its table', 'at most', 100, time('restoring a deleted table'), ' ms'),
+  ];
+}
+
+function flowTableTargets(results: Results): Verdict[] {
+  const maps = (flows: number): number =>
+    own(results, 'flows', `${grouped(flows)} flows: all maps, MiB`);
+  const [few, many] = [2 ** 10, 2 ** 20];
+  const bytes = ((maps(many) - maps(few)) * 2 ** 20) / (many - few);
+  const opening = own(results, 'programs', 'tc_ingress: a new flow, ns') / 1000;
+  const idle = own(results, 'sync', '100 Services: all maps, MiB');
+  return [
+    judge('Memory for each flow', 'at most', 200, bytes, ' bytes'),
+    judge('Maps with a million flows', 'at most', 200, maps(many), ' MiB'),
+    judge('Maps of an idle node with 100 Services', 'at most', 10, idle, ' MiB'),
+    judge('Opening a flow', 'at most', 3, opening, ' µs'),
+  ];
+}
+
+function syncTargets(results: Results): Verdict[] {
+  const small = (row: string): number => own(results, 'sync', `100 Services: ${row}`);
+  const large = (row: string): number => own(results, 'sync', `10,000 Services: ${row}`);
+  const change = 'endpoint change, ms';
+  const lead = comparer(results, 'sync')(`1,000 Services: ${change}`, 'holdfast');
+  const hooking = ['when idle', 'in a burst', 'in that backlog', 'in a relist'].map((during) =>
+    large(`hooking a new device ${during}, ms`),
+  );
+  return [
+    judge('Endpoint change at 1,000 Services: less than kube-proxy', 'at least', 10, lead),
+    judge('The same at 10,000, against 100', 'at most', 1.5, large(change) / small(change)),
+    judge('Cold start at 100 Services', 'at most', 700, small('cold start, ms'), ' ms'),
+    judge('Agent and maps at 100 Services', 'at most', 80, small('agent and maps, MiB'), ' MiB'),
     judge(
-      'Agent and maps, against kube-proxy’s process alone',
+      'Agent and maps at 10,000, after bursts',
       'at most',
-      0.5,
-      (own(peak) + maps) / (own(peak) * sync(large(peak), 'holdfast')),
+      150,
+      large('agent and maps after all these, MiB'),
+      ' MiB',
     ),
+    judge('Hooking a new device, under the worst load', 'at most', 50, Math.max(...hooking), ' ms'),
   ];
 }
 
 export function targetsOf(results: Results): string {
   return markdownTable(
     ['Measure', 'Target', 'Result', 'Verdict'],
-    [...packetTargets(results), ...syncTargets(results)],
+    [packetTargets, netfilterTargets, flowTableTargets, syncTargets].flatMap((of) => of(results)),
   );
 }
