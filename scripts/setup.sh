@@ -1,5 +1,5 @@
 #!/bin/sh
-# Usage: setup.sh [demo|test|full]
+# Usage: setup.sh [demo|test|full|bench]
 # Installs whatever is missing for that use, then builds. Each use includes those before it.
 set -eu
 cd "$(dirname "$0")/.."
@@ -10,6 +10,7 @@ TEST_PACKAGES='ca-certificates clang-format-19 clang-tidy-19 containernetworking
   etcd-server ipset iptables openssl socat'
 FULL_PACKAGES='buildah busybox-static dbus-daemon gir1.2-glib-2.0 git ipvsadm kmod mmdebstrap
   python3-dbus python3-gi qemu-system-x86 systemd xz-utils'
+BENCH_PACKAGES='redis-tools'
 # Debian's containerd would displace Docker's.
 command -v containerd >/dev/null || FULL_PACKAGES="$FULL_PACKAGES containerd runc"
 
@@ -75,7 +76,8 @@ case $use in
   demo) install_debian_packages $BUILD_PACKAGES $DEMO_PACKAGES ;;
   test) install_debian_packages $BUILD_PACKAGES $DEMO_PACKAGES $TEST_PACKAGES ;;
   full) install_debian_packages $BUILD_PACKAGES $DEMO_PACKAGES $TEST_PACKAGES $FULL_PACKAGES ;;
-  *) fail "Usage: $0 [demo|test|full]" ;;
+  bench) install_debian_packages $BUILD_PACKAGES $DEMO_PACKAGES $TEST_PACKAGES $BENCH_PACKAGES ;;
+  *) fail "Usage: $0 [demo|test|full|bench]" ;;
 esac
 [ "$use" = demo ] || install_tools
 [ "$use" = demo ] || sh scripts/unpack-promtool.sh "$TOOLS_PREFIX/bin"

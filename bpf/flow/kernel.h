@@ -71,6 +71,17 @@ INLINE __u32 to_sock_tuple(struct bpf_sock_tuple *out, const struct tuple *tuple
   return sizeof(out->ipv6);
 }
 
+// The caller releases the entry. `query` then says which direction the tuple is.
+INLINE struct nf_conn *find_conntrack(struct __sk_buff *skb, const struct tuple *tuple,
+                                      struct bpf_ct_opts *query) {
+  if (!tuple || !options.has_conntrack)
+    return NULL;
+  struct bpf_sock_tuple wanted = {};
+  __u32 size = to_sock_tuple(&wanted, tuple);
+  *query = (struct bpf_ct_opts){.netns_id = BPF_F_CURRENT_NETNS, .l4proto = tuple->protocol};
+  return bpf_skb_ct_lookup(skb, &wanted, size, query, sizeof(*query));
+}
+
 struct conntrack_entry {
   // Where the first packet was addressed, and where netfilter sent it.
   struct backend frontend;
@@ -87,12 +98,8 @@ enum conntrack_use { CONNTRACK_NONE, CONNTRACK_REQUEST, CONNTRACK_REPLY, CONNTRA
 // For a request that netfilter translates, `target` (which may be null) receives where it goes.
 SUBPROGRAM int conntrack_use(struct __sk_buff *skb, const struct tuple *tuple,
                              struct backend *target) {
-  if (!tuple || !options.has_conntrack)
-    return CONNTRACK_NONE;
-  struct bpf_sock_tuple wanted = {};
-  __u32 size = to_sock_tuple(&wanted, tuple);
-  struct bpf_ct_opts query = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = tuple->protocol};
-  struct nf_conn *entry = bpf_skb_ct_lookup(skb, &wanted, size, &query, sizeof(query));
+  struct bpf_ct_opts query;
+  struct nf_conn *entry = find_conntrack(skb, tuple, &query);
   if (!entry)
     return CONNTRACK_NONE;
 
@@ -115,12 +122,8 @@ SUBPROGRAM int conntrack_use(struct __sk_buff *skb, const struct tuple *tuple,
 // Whether conntrack has an entry with this tuple that a new connection could not take over.
 SUBPROGRAM int conntrack_holds(struct __sk_buff *skb, const struct tuple *tuple) {
   enum { TCP_CONNTRACK_TIME_WAIT = 7, TCP_CONNTRACK_CLOSE = 8 };
-  if (!tuple || !options.has_conntrack)
-    return false;
-  struct bpf_sock_tuple wanted = {};
-  __u32 size = to_sock_tuple(&wanted, tuple);
-  struct bpf_ct_opts query = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = tuple->protocol};
-  struct nf_conn *entry = bpf_skb_ct_lookup(skb, &wanted, size, &query, sizeof(query));
+  struct bpf_ct_opts query;
+  struct nf_conn *entry = find_conntrack(skb, tuple, &query);
   if (!entry)
     return false;
   __u8 state = entry->proto.tcp.state;

@@ -21,12 +21,8 @@ SUBPROGRAM int read_conntrack(struct __sk_buff *skb, const struct tuple *tuple,
   if (!tuple || !out)
     return false;
   *out = (struct conntrack_entry){};
-  if (!options.has_conntrack)
-    return false;
-  struct bpf_sock_tuple wanted = {};
-  __u32 size = to_sock_tuple(&wanted, tuple);
-  struct bpf_ct_opts query = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = tuple->protocol};
-  struct nf_conn *entry = bpf_skb_ct_lookup(skb, &wanted, size, &query, sizeof(query));
+  struct bpf_ct_opts query;
+  struct nf_conn *entry = find_conntrack(skb, tuple, &query);
   if (!entry)
     return false;
   out->exists = true;
@@ -39,19 +35,19 @@ SUBPROGRAM int read_conntrack(struct __sk_buff *skb, const struct tuple *tuple,
   return true;
 }
 
-// NAT rules run only for a packet with no entry. BPF cannot delete one, but a lookup that meets an
-// expired entry does.
-SUBPROGRAM int delete_conntrack(struct __sk_buff *skb, const struct tuple *tuple) {
-  if (!tuple || !options.has_conntrack)
-    return 0;
-  struct bpf_sock_tuple wanted = {};
-  __u32 size = to_sock_tuple(&wanted, tuple);
-  struct bpf_ct_opts query = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = tuple->protocol};
-  struct nf_conn *entry = bpf_skb_ct_lookup(skb, &wanted, size, &query, sizeof(query));
+SUBPROGRAM int expire_conntrack(struct __sk_buff *skb, const struct tuple *tuple, __u32 after_ms) {
+  struct bpf_ct_opts query;
+  struct nf_conn *entry = find_conntrack(skb, tuple, &query);
   if (!entry)
     return 0;
-  bpf_ct_change_timeout(entry, 0);
+  bpf_ct_change_timeout(entry, after_ms);
   bpf_ct_release(entry);
-  conntrack_use(skb, tuple, NULL);
   return 0;
+}
+
+// NAT rules run only for a packet with no entry. BPF cannot delete one, but a lookup that meets an
+// expired entry does.
+INLINE void delete_conntrack(struct __sk_buff *skb, const struct tuple *tuple) {
+  expire_conntrack(skb, tuple, 0);
+  conntrack_use(skb, tuple, NULL);
 }

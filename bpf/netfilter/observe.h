@@ -4,18 +4,20 @@
 #pragma once
 
 #include "../flow/draft.h"
-#include "conntrack.h"
+#include "retry.h"
 
 // The scratch's request says what was asked for and where it goes. Returns whether it has a flow.
-SUBPROGRAM int observe_flow(const struct packet *packet) {
+SUBPROGRAM int observe_flow(struct __sk_buff *skb, const struct packet *packet) {
   struct flow_scratch *scratch = get_flow_scratch();
   if (!scratch)
     return false;
   const struct request *request = &scratch->request;
   enum flow_flags flags =
       flags_of_request(request) | FLOW_NETFILTER | (request->masquerade ? FLOW_MASQUERADE : 0);
-  // The node's own socket keeps its tag, so a repeated SYN would go to the same backend.
-  int number = draft_flow(packet, flags & FLOW_FROM_NODE ? flags & ~FLOW_CAN_MOVE : flags);
+  if ((flags & FLOW_FROM_NODE) &&
+      !(lets_node_move(&request->set) && prepare_move(skb, &scratch->key)))
+    flags &= ~FLOW_CAN_MOVE;
+  int number = draft_flow(packet, flags);
   struct flow *flow = number >= 0 ? record_at(number) : NULL;
   if (!flow)
     return false;

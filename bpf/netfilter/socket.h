@@ -11,11 +11,6 @@ INLINE bool is_for_netfilter(struct bpf_sock_addr *call) {
   return uses_netfilter() && is_node_socket(call);
 }
 
-INLINE void set_socket_priority(struct bpf_sock_addr *call, __u32 priority) {
-  enum { SOL_SOCKET = 1, SO_PRIORITY = 12 };
-  bpf_setsockopt(call, SOL_SOCKET, SO_PRIORITY, &priority, sizeof(priority));
-}
-
 INLINE void untag_socket(struct bpf_sock_addr *call) {
   if (is_tagged(call->sk->priority) && is_node_socket(call))
     set_socket_priority(call, call->sk->priority & TAG_BAND_MASK);

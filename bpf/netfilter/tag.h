@@ -30,6 +30,11 @@ INLINE void tag_packet(struct __sk_buff *skb, __u32 tag) {
     skb->priority = tag | (skb->priority & TAG_BAND_MASK);
 }
 
+INLINE void set_socket_priority(void *context, __u32 priority) {
+  enum { SOL_SOCKET = 1, SO_PRIORITY = 12 };
+  bpf_setsockopt(context, SOL_SOCKET, SO_PRIORITY, &priority, sizeof(priority));
+}
+
 // A tag must not reach a qdisc, nor pass from a tunnel's outer packet to the inner one.
 INLINE void untag_packet(struct __sk_buff *skb) {
   if (is_tagged(skb->priority) && uses_netfilter())

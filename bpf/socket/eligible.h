@@ -24,8 +24,7 @@ INLINE bool born_without_agent(__u64 netns) {
 }
 
 INLINE bool is_node_socket(struct bpf_sock_addr *call) {
-  const struct settings *current = get_settings();
-  return current && bpf_get_netns_cookie(call) == current->node_netns;
+  return is_node_namespace(bpf_get_netns_cookie(call));
 }
 
 // BY_PACKET means that the socket is left alone.

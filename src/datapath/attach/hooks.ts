@@ -4,6 +4,7 @@ import type { Interface, Network } from './network.ts';
 
 /** From `enum bpf_attach_type`. The program for each is named `sock_` and then the call. */
 export const SOCKET_CALLS = {
+  ops: 3,
   recvmsg4: 19,
   recvmsg6: 20,
   getpeername4: 29,
