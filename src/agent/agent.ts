@@ -59,9 +59,17 @@ export class Agent {
     this.rollout = new Rollout({
       ...parts,
       adopted: datapath.adopted,
-      transitions: transitionsOf({ ...parts, allowAcceptRules: (allowed) => this.nat.allowAcceptRules(allowed) }),
+      transitions: transitionsOf({
+        ...parts,
+        allowAcceptRules: (allowed) => this.nat.allowAcceptRules(allowed),
+      }),
     });
-    this.#shadow = new Shadow({ ...parts, maps: parts.tables, view: this.sync.view, isUpToDate: () => this.isUpToDate() });
+    this.#shadow = new Shadow({
+      ...parts,
+      maps: parts.tables,
+      view: this.sync.view,
+      isUpToDate: () => this.isUpToDate(),
+    });
     this.health = new Health({
       ...parts,
       view: this.sync.view,
@@ -84,13 +92,26 @@ export class Agent {
   get apiContext(): ApiContext {
     const { config, source, datapath } = this.parts;
     const { sync, nat, health, rollout } = this;
-    return { config, source, datapath, view: sync.view, nat, health, rollout, shadow: this.#shadow };
+    return {
+      config,
+      source,
+      datapath,
+      view: sync.view,
+      nat,
+      health,
+      rollout,
+      shadow: this.#shadow,
+    };
   }
 
   /** Whether the tables are known to match the cluster. */
   isUpToDate(): boolean {
     const { view } = this.sync;
-    return !this.parts.source.status().stale && view.lastSyncAt !== undefined && view.completeness === 'complete';
+    return (
+      !this.parts.source.status().stale &&
+      view.lastSyncAt !== undefined &&
+      view.completeness === 'complete'
+    );
   }
 
   /** Enters the node's mode once the tables are filled, then keeps checking them until `signal` aborts. */
@@ -106,7 +127,10 @@ export class Agent {
 
     const { services, writes } = this.sync.view.status();
     const { mode } = this.rollout;
-    log.info({ services, writes, adopted: datapath.adopted, mode }, mode === 'active' ? 'Serving' : 'Standing by');
+    log.info(
+      { services, writes, adopted: datapath.adopted, mode },
+      mode === 'active' ? 'Serving' : 'Standing by',
+    );
     await this.sync.drift.run(signal);
   }
 
@@ -115,7 +139,10 @@ export class Agent {
     this.#probing = new AbortController();
     if (mode === 'active') void this.#probe.run(AbortSignal.any([signal, this.#probing.signal]));
     this.#shadow.stop();
-    if (mode === 'shadow') this.#shadow.start().catch((err: unknown) => log.error({ err }, 'Cannot compare with kube-proxy'));
+    if (mode === 'shadow')
+      this.#shadow
+        .start()
+        .catch((err: unknown) => log.error({ err }, 'Cannot compare with kube-proxy'));
   }
 
   async #claimPorts(): Promise<void> {
@@ -136,7 +163,11 @@ export class Agent {
 
   #faults(): string[] {
     if (this.rollout.mode !== 'active') return this.rollout.faults();
-    const faults = [...this.rollout.faults(), ...this.parts.datapath.faults(), ...this.parts.netfilter.faults()];
+    const faults = [
+      ...this.rollout.faults(),
+      ...this.parts.datapath.faults(),
+      ...this.parts.netfilter.faults(),
+    ];
     if (faults.length === 0 && this.#probe.fault !== undefined) faults.push(this.#probe.fault);
     return faults;
   }
