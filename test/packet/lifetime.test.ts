@@ -6,7 +6,7 @@ import { expect, HOSTS, POD_VETH, Rig } from './rig.ts';
 import { answerTo, type End, type Segment, TCP } from './wire.ts';
 
 const { pod, near, far, service } = HOSTS.IPv4;
-const { SYN, ACK, FIN, RST } = TCP;
+const { ACK, FIN, RST } = TCP;
 const frontend: End = [service, 80];
 const OLD: End = [near, 8080];
 const NEW: End = [far, 8080];

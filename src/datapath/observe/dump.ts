@@ -54,7 +54,7 @@ async function* flowRowsOf({ tables }: PinnedDatapath): AsyncGenerator<DumpRow> 
       const flow = flowCodec.read(record, 0);
       yield {
         key: tupleCodec.describe(clientTupleOf(record)),
-        value: flowCodec.describe({ ...flow, ...unusedIn(flow) } as Flow),
+        value: flowCodec.describe({ ...flow, ...unusedIn(flow) }),
         ...names.of(flow.id),
       };
     }
