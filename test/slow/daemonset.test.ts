@@ -43,7 +43,13 @@ async function helm(...args) {
 
 async function onAgent(node, command) {
   const { items } = await cluster.get(`${AGENTS} --field-selector=spec.nodeName=${node.name}`);
-  return kubectl(`exec ${items[0].metadata.name} -- ${command}`);
+  const words = typeof command === 'string' ? command.split(' ') : command;
+  return kubectl(['exec', items[0].metadata.name, '--', ...words]);
+}
+
+async function assertDoctorPasses(node) {
+  const report = await onAgent(node, ['sh', '-c', 'holdfast doctor 2>&1; echo "status $?"']);
+  assert.match(report, /^ok +agent +version .* is ready.*^status 0$/ms);
 }
 
 /** From where the PodMonitor would scrape. */
@@ -209,7 +215,7 @@ test('the container has Node 24, no compiler and three capabilities, and needs n
   const [, effective] = /^CapEff:\s+(\w+)/m.exec(await agent('cat /proc/1/status'));
   assert.equal(parseInt(effective, 16), NET_ADMIN | NET_RAW | SYS_ADMIN);
 
-  assert.match(await agent('holdfast doctor'), /^ok +agent +version .* is ready/m);
+  await assertDoctorPasses(nodes[1]);
   const log = await kubectl('logs daemonset/holdfast');
   assert.doesNotMatch(log, /Could not|EPERM|EACCES|EROFS|forbidden|not installed/);
   // The chart's `config` was merged over kube-proxy's.
@@ -265,9 +271,7 @@ test("without Helm, it installs, restarts with kube-proxy's ConfigMap gone, and 
   await apply('holdfast.yaml');
   await kubectl('delete configmap/kube-proxy');
   await kubectl(`delete ${AGENTS}`);
-  await eventually(async () => {
-    assert.match(await onAgent(nodes[1], 'holdfast doctor'), /^ok +agent +version .* is ready/m);
-  }, PATIENCE);
+  await eventually(() => assertDoctorPasses(nodes[1]), PATIENCE);
   assert.equal(await onAgent(nodes[1], 'ls /etc/kube-proxy'), '');
   await apply('uninstall.yaml');
   assert.deepEqual(await Promise.all(nodes.map(tracesOn)), untouched);
