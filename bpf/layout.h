@@ -404,6 +404,8 @@ enum flow_flags : __u32 {
   FLOW_FAILURE_COUNTED = 1 << 22,
   // The node's socket is bound to a device, and takes no reply that comes through loopback.
   FLOW_DEVICE_BOUND = 1 << 23,
+  // Layout 1 sent its replies back out of their uplink, so no connection mark steers them there.
+  FLOW_ROUTE_AFTER_NAT = 1 << 24,
 };
 
 enum peer_marks : __u8 {

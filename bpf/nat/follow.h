@@ -105,13 +105,15 @@ SUBPROGRAM int follow_flow(const struct packet *packet, struct translation *out,
   enum flow_flags flags = flow->flags;
   bool arriving = packet->tuple.side == SIDE_INGRESS && flow->side == SIDE_INGRESS;
   bool short_cut = arriving && (flags & FLOW_SHORT_CUT) && !(mode & THROUGH_STACK);
+  bool reroutes =
+      role == ROLE_INNER_REPLY && (flags & FLOW_ROUTE_AFTER_NAT) && !(mode & THROUGH_STACK);
   flow_time at = flow_now();
   if (!(flags & FLOW_NETFILTER)) {
     translate(flow, role, arriving && !short_cut, &out->to);
     if (flags & FLOW_FROM_NODE)
       out->exit = exit_for_node_flow(flow, role, mode);
     else
-      out->exit = short_cut ? EXIT_DIRECT : EXIT_ONWARD;
+      out->exit = short_cut || reroutes ? EXIT_DIRECT : EXIT_ONWARD;
   } else if (may_restart && needs_confirming(flow, at)) {
     return FOLLOW_UNCONFIRMED;
   }

@@ -12,9 +12,13 @@ const release = await installRelease();
 // An idle UDP flow must not expire, however slow the machine.
 const FLAGS = ['--conntrack-udp-timeout=1h', '--conntrack-udp-timeout-stream=1h'];
 
-for (const nat of ['bpf', 'netfilter']) {
-  test(`with --nat=${nat}, through an API outage, every connection and affinity is kept`, async (t) => {
-    const lab = await Lab.start({ proxy: 'none' });
+// With two uplinks, replies find their way by connection marks, which the release's flows lack.
+for (const [nat, network] of [
+  ['bpf', 'routed'],
+  ['netfilter', 'two-uplinks'],
+] as const) {
+  test(`with --nat=${nat} on ${network}, through an API outage, every connection and affinity is kept`, async (t) => {
+    const lab = await Lab.start({ network, proxy: 'none' });
     t.after(() => lab.stop());
     const ownBuild = lab.nodes[0].holdfast.program;
     for (const { holdfast } of lab.nodes) holdfast.program = release;
