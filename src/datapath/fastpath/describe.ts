@@ -1,7 +1,13 @@
 // Says whether a flow is on the fast path, and why not. It reads only the pins.
 import { type Address, joinHostPort } from '../../net/address.ts';
 import { nameOf } from '../maps/codec.ts';
-import { type FastFlow, fastFlowCodec, FastMode, Protocol, Standing } from '../maps/layout.gen.ts';
+import {
+  fastBucketCodec,
+  type FastFlow,
+  FastMode,
+  Protocol,
+  Standing,
+} from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
 import type { Endpoint } from '../observe/conversation.ts';
 import type { FlowRow } from '../observe/flows.ts';
@@ -55,12 +61,17 @@ export class FastPathView {
     if (mode < FastMode.SERVICES) return new FastPathView(nameOf(FastMode, mode), []);
     if (checkedUntil < process.hrtime.bigint()) return new FastPathView('paused', []);
 
-    const tags = (await tables.fast_buckets.dump()).flatMap(({ value }) => value.tags);
+    // Most ways are free, so only the buckets' tags are decoded, and only used ways are read.
+    const [offset, tags] = fastBucketCodec.fields.tags;
     const flows = [];
     let index = 0;
-    for await (const { values } of tables.fast_flows.map.batches()) {
-      for (let at = 0; at < values.length; at += fastFlowCodec.size) {
-        if (tags[index++]) flows.push(fastFlowCodec.read(values, at));
+    for await (const { values } of tables.fast_buckets.map.batches()) {
+      for (let at = offset; at < values.length; at += fastBucketCodec.size) {
+        for (const tag of tags.read(values, at)) {
+          const flow = tag ? tables.fast_flows.get(index) : undefined;
+          if (flow) flows.push(flow);
+          index++;
+        }
       }
     }
     return new FastPathView(undefined, flows);
