@@ -152,8 +152,8 @@ test('a first attach opens no flow until it is complete, even across a kill', as
   await holdfast.remove();
   await waitFor('XDP to detach', async () => !(await node.ip('link show eth0')).includes('xdp'));
   const program = holdfast.program;
-  // By then egress and ingress are hooked: on the uplink and two pods, and egress on loopback.
-  holdfast.program = killedAt(program, 'linkCreate', 8);
+  // By then egress and ingress are hooked: on the uplink, two pods and loopback.
+  holdfast.program = killedAt(program, 'linkCreate', 9);
   assert.equal((await holdfast.launch().exited()).signal, 'SIGKILL');
   assert.equal(linksOf(podIndex).length, 2);
   assert.notEqual((await pod.probe(web.clusterIP(), { timeoutMs: 500 })).verdict, 'answered');

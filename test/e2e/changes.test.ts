@@ -77,7 +77,7 @@ test('a changed port and a changed target port both take effect', async () => {
   const web = await lab.expose('ports', { type: 'ClusterIP', backends: [b] });
   await web.update({ ports: [{ name: 'tcp', protocol: 'TCP', port: 81 }], targetPort: 9090 });
   assert.equal((await client.probe(tcp(web.clusterIPs.IPv4, 81))).backend, 'b-9090');
-  assert.equal((await client.probe(web.clusterIP('UDP'))).verdict, 'unreachable');
+  assert.equal((await client.probe(web.clusterIP('UDP'))).verdict, 'refused');
 });
 
 test('a Service is the sum of its slices, whichever arrives first', async () => {

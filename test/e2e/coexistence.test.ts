@@ -41,7 +41,9 @@ for (const network of PLAIN_NETWORKS) {
     const nodePort = (service) => direct(node, service.nodePortNumber);
 
     before(async () => {
-      lab = await Lab.start({ network, source: 'manifests', flags: ['--nat=bpf'] });
+      // That network marks connections by their frontend, which only netfilter NAT shows.
+      const nat = network === 'two-uplinks' ? 'netfilter' : 'bpf';
+      lab = await Lab.start({ network, source: 'manifests', flags: [`--nat=${nat}`] });
       node = lab.nodes[0];
       const hostPorts = ['tcp', 'udp'].map((protocol) => ({
         hostPort: HOST_PORT,
