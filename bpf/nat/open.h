@@ -87,6 +87,13 @@ INLINE bool may_be_exported(struct __sk_buff *skb, struct flow_scratch *scratch)
   if (scratch->client.side != SIDE_EGRESS || scratch->client.protocol != PROTOCOL_UDP)
     return false;
   set_reply(&scratch->key, &scratch->client, SIDE_INGRESS);
+  // Of requests, only the node's own pass netfilter before they meet a hook. Any other has got this
+  // flow's SNAT port from kube-proxy's masquerade.
+  flow_ref ref = find_key(&scratch->key);
+  const struct flow *other = flow_of(ref);
+  if (other && role_of(ref) == ROLE_WIRE_REPLY &&
+      (skb->ingress_ifindex || !(other->flags & FLOW_FROM_NODE)))
+    return false;
   struct backend target = {};
   return is_draining() || conntrack_use(skb, &scratch->key, &target) == CONNTRACK_TRANSLATED;
 }

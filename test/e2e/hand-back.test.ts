@@ -1,7 +1,9 @@
 // Going back to kube-proxy on a live node, with every request counted.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { waitFor } from '../lab/index.ts';
+import { startDraining } from '../../src/datapath/loader/remove.ts';
+import { withPins } from '../lab/agent.ts';
+import { SERVER_PORT, waitFor } from '../lab/index.ts';
 import { startKubeProxy } from '../lab/migration.ts';
 import { startScene, testHandBack, uninstall } from './hand-back/scene.ts';
 
@@ -41,8 +43,26 @@ test('with no kube-proxy, connections are reset at both ends, and counted', asyn
   await waitFor('the backend to be told', async () => !(await served()).includes(pod.address.IPv4));
 });
 
-test("the node's connected UDP sockets go on, or are told that they cannot", async (t) => {
+test("a new UDP flow is served if kube-proxy gives it one of BPF NAT's ports", async (t) => {
   const { node, web, holdfast } = await addNode(t);
+  const target = web.nodePort(node, 'UDP');
+  const old = await outsider.connect(target);
+  await holdfast.stop();
+  await withPins(node, startDraining);
+  await node.nft(`table ip other {
+    chain pre { type nat hook prerouting priority -100
+      udp dport ${target.port} dnat to ${remote.address.IPv4}:${SERVER_PORT}; }
+    chain post { type nat hook postrouting priority 100
+      udp dport ${SERVER_PORT} snat to ${old.first.source}:${old.first.sourcePort}; }
+  }`);
+  assert.equal((await outsider.probe(target)).backend, 'remote');
+  assert.deepEqual(await old.request(), old.first);
+});
+
+test('sockets on the stand-in address go on, or are told that they cannot', async (t) => {
+  const { node, web, holdfast } = await addNode(t);
+  await node.ip('route delete default');
+  await holdfast.restart();
   const { address, port } = web.clusterIP('UDP');
   const script = `for (const name of ['busy', 'unused']) {
       const socket = dgram.createSocket('udp4');

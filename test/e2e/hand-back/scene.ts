@@ -86,7 +86,7 @@ export async function testHandBack(t, scene, mode, flags) {
     [pod, [web, hairpin, offCluster, onNode].flatMap(clusterIPs)],
     [outsider, [...everyWay((...way) => web.nodePort(node, ...way)), ...balancers(onNode)]],
     ...FAMILIES.flatMap((family) => [
-      [node, [web.clusterIP('TCP', family)]],
+      [node, [web.clusterIP('TCP', family), web.clusterIP('UDP', family)]],
       [node, [web.clusterIP('UDP', family)], { unconnected: true }],
       [
         node,
