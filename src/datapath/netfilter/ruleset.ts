@@ -75,7 +75,7 @@ export function chainsOf(options: RulesetOptions): ChainSpec[] {
       base: { hook: HOOKS.prerouting, priority },
       rules: [
         // NodePorts on localhost need route_localnet, which would open 127.0.0.1 to the neighbours.
-        ...(localhostNodePorts ? [[...isToLocalhost(), nft.drop()]] : []),
+        ...(localhostNodePorts ? [[...isToLocalhost(), ...isFromOutside(), nft.drop()]] : []),
         [...isTagged, ...applyTag],
       ],
     },
@@ -183,6 +183,12 @@ function isToLocalhost(): Rule {
     nft.bitwise(Buffer.of(255, 0, 0, 0)),
     nft.compare('==', Buffer.of(127, 0, 0, 0)),
   ];
+}
+
+/** BPF NAT passes the node's own packets through here, by way of loopback. */
+function isFromOutside(): Rule {
+  const LOOPBACK_IFINDEX = 1;
+  return [nft.loadMeta('iif'), nft.compare('!=', LOOPBACK_IFINDEX)];
 }
 
 function isFamily(family: Family): Rule {

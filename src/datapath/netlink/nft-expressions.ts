@@ -4,7 +4,7 @@ import { attribute, nested } from './message.ts';
 
 export type Expression = Buffer;
 
-const META = { priority: 2, mark: 3, nfproto: 15, l4proto: 16 };
+const META = { priority: 2, mark: 3, iif: 4, nfproto: 15, l4proto: 16 };
 const HEADERS = { network: 1, transport: 2 };
 const NFT_REG_VERDICT = 0;
 const NFT_REG32_00 = 8;
