@@ -1,6 +1,6 @@
 // How `map dump` and `map lookup` show entries.
 import { MAPS } from '../datapath/maps/layout.gen.ts';
-import type { DumpRow } from '../datapath/observe/dump.ts';
+import { type DumpRow, fieldNamesOf } from '../datapath/observe/dump.ts';
 import type { Argument } from './command.ts';
 import type { Columns } from './output.ts';
 import { formatServicePort } from './traffic.ts';
@@ -19,12 +19,9 @@ export function dashed(name: string): string {
 
 /** One column for each field of the key and the value. */
 export function columnsOf(name: string): Columns<DumpRow> {
-  const known: Partial<Record<string, Record<'key' | 'value', object>>> = MAPS;
   const columns: Record<string, Columns<DumpRow>[string]> = {};
   for (const part of ['key', 'value'] as const) {
-    const codec = known[name]?.[part];
-    const fields = codec && 'fields' in codec ? Object.keys(codec.fields as object) : [part];
-    for (const field of fields) {
+    for (const field of fieldNamesOf(name, part) ?? [part]) {
       const heading = dashed(field).toUpperCase();
       const unique = heading in columns ? `VALUE-${heading}` : heading;
       columns[unique] = (row) => formatField(fieldsOf(row[part], part)[field]);

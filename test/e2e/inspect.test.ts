@@ -78,6 +78,11 @@ test('every map that can be listed can be dumped', async () => {
   }
 });
 
+test('map dump shows each flow under its client’s tuple', async () => {
+  const row = `^\\S+ +${web.clusterIPs.IPv4} +\\d+ +80 .* default/web:(tcp|udp)$`;
+  assert.match(await text('map', 'dump', 'flows'), new RegExp(row, 'm'));
+});
+
 test('map lookup finds entries by destination, field or Service', async () => {
   const [found, ...others] = await json(
     'map',

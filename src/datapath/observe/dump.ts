@@ -61,12 +61,29 @@ async function* flowRowsOf({ tables }: PinnedDatapath): AsyncGenerator<DumpRow> 
   }
 }
 
-/** The fields that the key shows, and the members of unions that this flow does not use. */
+/** The fields that the key shows, and those of no use in a live flow. */
+const HIDDEN: readonly (keyof Flow)[] = [
+  ...(['client', 'clientPort', 'destination', 'destinationPort', 'protocol', 'side'] as const),
+  'nextFree',
+  'synMicroseconds',
+];
+
+/** The names of the fields in a map's rows. A key or value that is not a struct has none. */
+export function fieldNamesOf(name: string, part: 'key' | 'value'): string[] | undefined {
+  const known: Partial<Record<string, Record<typeof part, object>>> = {
+    ...MAPS,
+    flows: { key: tupleCodec, value: flowCodec },
+  };
+  const codec = known[name]?.[part];
+  if (!codec || !('fields' in codec)) return undefined;
+  const hidden: readonly string[] = codec === flowCodec ? HIDDEN : [];
+  return Object.keys(codec.fields as object).filter((field) => !hidden.includes(field));
+}
+
+/** Also the members of unions that this flow does not use. */
 function unusedIn({ flags, protocol }: Flow): Record<string, undefined> {
   const names: (keyof Flow)[] = [
-    ...(['client', 'clientPort', 'destination', 'destinationPort', 'protocol', 'side'] as const),
-    'nextFree',
-    'synMicroseconds',
+    ...HIDDEN,
     flags & FlowFlags.NETFILTER ? 'wireSource' : 'frontend',
     protocol === Protocol.UDP ? 'peers' : 'udp',
   ];
