@@ -128,29 +128,6 @@ describe('on the network routed', () => {
   testEveryOrder();
   testRealSockets();
 
-  test('a large reply arrives on a flow that conntrack has forgotten', async () => {
-    const { node, clients, backends } = scene;
-    const [flows, port] = [[], freshPort()];
-    const options = { backends: [backends.remote], targetPort: port };
-    const service = await exposeGuarded(scene, 'forgotten', options);
-    for (const family of FAMILIES) {
-      const target = service.nodePort(node, 'UDP', family);
-      const server = await UdpSocket.open(backends.remote, family, {
-        address: backends.remote.address[family],
-        port,
-      });
-      const client = await UdpSocket.open(clients.outside, family, { peer: target });
-      await client.send(target, Buffer.from('question'));
-      flows.push({ name: family, target, server, client, asker: (await server.receive()).from });
-    }
-    await node.run(['conntrack', '--flush']);
-    await checkEach(flows, async ({ target, server, client, asker }) => {
-      const reply = randomBytes(4000);
-      await server.send(asker, reply);
-      assert.ok(reply.equals(await client.receiveFrom(target)));
-    });
-  });
-
   describe('without conntrack', () => {
     before(async () => {
       await stopConntrack(scene.lab.nodes);

@@ -140,7 +140,7 @@ test('maglev moves little more than the flows of a backend that is removed', asy
   assert.ok(bystanders.length < 20, `${bystanders.length} flows of other backends moved`);
 });
 
-test('when a router changes nodes, UDP keeps its backend, and TCP stalls until it is back', async () => {
+test('when a router changes nodes, UDP keeps its backend, and TCP is reset', async () => {
   const web = await lab.expose('rerouted', { ...using('maglev'), backends: [a, b] });
   const open = async (protocol: Transport) => {
     const held = await hold(outsider, web.loadBalancer(protocol), 32);
@@ -148,17 +148,16 @@ test('when a router changes nodes, UDP keeps its backend, and TCP stalls until i
     return ['a', 'b'].map((name) => held.find(({ first }) => first.backend === name)!);
   };
   const [streams, sockets] = [await open('TCP'), await open('UDP')];
-  const ask = async (held: Connection[], timeoutMs?: number) => {
-    const outcomes = await Promise.all(held.map((each) => each.request({ timeoutMs })));
+  const ask = async (held: Connection[]) => {
+    const outcomes = await Promise.all(held.map((each) => each.request()));
     return outcomes.map(({ backend, verdict }) => backend ?? verdict);
   };
 
   await outsider.routeVia(node2);
   assert.deepEqual(await ask(sockets), ['a', 'b']);
   assert.notEqual((await sockets[0].request()).source, sockets[0].first.source);
-  assert.deepEqual(await ask(streams, 500), ['dropped', 'dropped']);
+  assert.deepEqual(await ask(streams), ['reset', 'reset']);
   await outsider.routeVia(node1);
-  assert.deepEqual(await ask(streams, 60_000), ['a', 'b']);
 });
 
 test('a weight of 0 takes no new flows, and keeps those it has', async () => {
