@@ -17,8 +17,6 @@ import { replace } from './population.ts';
 // It sorts after every other Service, so it is never the first to be programmed.
 const WATCHED = 'zz-watched';
 const TARGET = tcp(hostIn(SERVICE_CIDRS, 500).IPv4, 80);
-/** Memory and start-up depend on the runtime. Set this to the Node that the image has. */
-const AGENT_NODE = process.env.BENCH_NODE ?? process.execPath;
 
 /** One node, and a pod that watches one Service whose endpoint moves between two servers. */
 export class Stage {
@@ -45,7 +43,6 @@ export class Stage {
   static async start(source: 'api' | 'manifests', capSeconds: number): Promise<Stage> {
     const lab = await Lab.start({ nodes: 0, proxy: 'none', source });
     const node = await lab.addNode();
-    node.holdfast.program = node.holdfast.program.with(0, AGENT_NODE);
     const add = (name: string): Promise<Host> => lab.addPod(name, node, { serve: false });
     const pods = { client: await add('client'), a: await add('a'), b: await add('b') };
     await Promise.all([serve(pods.a, 'a'), serve(pods.b, 'b')]);

@@ -1,7 +1,7 @@
 // Writes the results into docs/performance.md, between its `<!-- NAME -->` and `<!-- end -->` marks.
 import { mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { chartOf } from './chart.ts';
-import type { Results } from './results.ts';
+import type { Results, Row } from './results.ts';
 import { tableOf } from './table.ts';
 import { speedOf } from './speed.ts';
 import { targetsOf } from './targets.ts';
@@ -20,13 +20,30 @@ const CHARTS = [
     '1,000 Services: endpoint change, ms',
     'Endpoint change to first connection, 1,000 Services, ms',
   ],
-  ['cold-start', 'sync', '10,000 Services: cold start, ms', 'Cold start with 10,000 Services, ms'],
 ] as const;
+
+/** The rows of `sync` that an operator would compare proxies by. Holdfast's memory has its maps. */
+function controlOf({ sync }: Results): string {
+  if (!sync) return 'Not measured.';
+  const rows: Record<string, Row> = {};
+  for (const [name, row] of Object.entries(sync.rows)) {
+    const [size = '', measure = ''] = name.split(': ');
+    if (/^(cold start|endpoint change)/.test(measure)) rows[name] = { ...row, none: undefined };
+    if (measure === 'process peak, MiB') {
+      const withMaps = ['agent and maps after all these, MiB', 'agent and maps, MiB'].flatMap(
+        (own) => sync.rows[`${size}: ${own}`]?.holdfast ?? [],
+      );
+      rows[`${size}: memory, MiB`] = { ...row, holdfast: withMaps[0] };
+    }
+  }
+  return tableOf({ ...sync, rows });
+}
 
 export function publish(results: Results): void {
   const page = new URL('performance.md', DOCS);
   const section = (name: string): string => {
     if (name === 'speed') return speedOf(results);
+    if (name === 'control') return controlOf(results);
     if (name === 'targets') return targetsOf(results);
     const run = results[name];
     return run ? tableOf(run) : 'Not measured.';
