@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { both, eventually, FAMILIES, forBothFamilies, Lab, PLAIN_NETWORKS } from '../lab/index.ts';
-import { SERVER_PORT, SERVICE_PORT, TRANSPORTS, udp } from '../lab/index.ts';
+import { IS_FULL, SERVER_PORT, SERVICE_PORT, TRANSPORTS, udp } from '../lab/index.ts';
 
 const FLAVOURS = TRANSPORTS.flatMap((protocol) => FAMILIES.map((family) => [protocol, family]));
 const HOST_PORT = 8888;
@@ -35,7 +35,7 @@ const direct =
   (host, port = SERVER_PORT) =>
   (protocol, family) => ({ protocol, address: host.address[family], port });
 
-for (const network of PLAIN_NETWORKS) {
+for (const network of IS_FULL ? PLAIN_NETWORKS : ['routed', 'cni-bridge']) {
   describe(`on the network ${network}`, () => {
     let lab, node, friend, stranger, outsider, banned, near, far, services;
     const nodePort = (service) => direct(node, service.nodePortNumber);

@@ -3,8 +3,9 @@ import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import fc from 'fast-check';
 import { Protocol } from '../../src/datapath/maps/layout.gen.ts';
+import { readFlows } from '../../src/datapath/observe/flows.ts';
 import { everyWay, metric, withoutLoss, withPins } from '../lab/agent.ts';
-import { endpointSlice, Lab, service, SERVICE_PORT, tcp, waitFor } from '../lab/index.ts';
+import { endpointSlice, IS_FULL, Lab, service, SERVICE_PORT, tcp, waitFor } from '../lab/index.ts';
 
 const lab = await Lab.start({ proxy: 'none' });
 const [node, far] = lab.nodes;
@@ -132,11 +133,13 @@ test('with the agent dead, flows expire and a new pod reaches Services', async (
   await agent.stop();
   await agent.start(['--conntrack-udp-timeout=5s']);
   await agent.kill();
-  const flowsFrom = async (port: number) => {
-    const flows = await withPins(node, ({ flows }) => flows.dump());
-    return flows.filter(({ key }) => key.source === pod.address.IPv4 && key.sourcePort === port)
-      .length;
-  };
+  const flowsFrom = (port: number) =>
+    withPins(node, async (tables) => {
+      let count = 0;
+      for await (const { client } of readFlows(tables, { address: pod.address.IPv4 }))
+        if (client.port === port) count++;
+      return count;
+    });
   assert.equal((await pod.probe(other.clusterIP('UDP'), { localPort: 4444 })).backend, 'stranger');
   assert.notEqual(await flowsFrom(4444), 0);
   await waitFor('the flow to expire', async () => (await flowsFrom(4444)) === 0, {
@@ -160,10 +163,12 @@ test('with the agent dead, flows expire and a new pod reaches Services', async (
   assert.deepEqual((await load.stop()).failures, []);
 });
 
-test('no request fails across 100 restarts at random moments, while endpoints change', async (t) => {
+const RESTARTS = IS_FULL ? 100 : 12;
+
+test(`no request fails across ${RESTARTS} restarts at random moments, while endpoints change`, async (t) => {
   const moments = fc.sample(fc.tuple(fc.nat(130), fc.constantFrom('SIGTERM', 'SIGKILL')), {
     seed: 1,
-    numRuns: 100,
+    numRuns: RESTARTS,
     unbiased: true,
   });
   const sets = fc.sample(fc.shuffledSubarray(backends, { minLength: 1 }), { seed: 2, numRuns: 97 });
