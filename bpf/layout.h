@@ -269,7 +269,6 @@ struct present {
 enum settings_flags : __u32 {
   SETTINGS_MASQUERADE_ALL = 1 << 0,
   SETTINGS_LOCALHOST_NODE_PORTS = 1 << 1,
-  SETTINGS_SHORT_CUT = 1 << 2,
   // --socket-lb=auto or all: cover pods that are born while the agent is down.
   SETTINGS_COVER_NEW_PODS = 1 << 3,
   // --socket-lb=all
@@ -278,6 +277,8 @@ enum settings_flags : __u32 {
   SETTINGS_DRAINING = 1 << 5,
   // New connections get a tag for netfilter, in place of BPF NAT.
   SETTINGS_NETFILTER = 1 << 6,
+  // Clear only after an upgrade from layout 1, until the agent has inspected the node.
+  SETTINGS_NAT_CHOSEN = 1 << 7,
   // The node has a default route, so its sockets need no stand-in to reach a hook.
   SETTINGS_DEFAULT_ROUTE_IPV4 = 1 << 12,
   SETTINGS_DEFAULT_ROUTE_IPV6 = 1 << 13,
@@ -404,7 +405,8 @@ enum flow_flags : __u32 {
   FLOW_FAILURE_COUNTED = 1 << 22,
   // The node's socket is bound to a device, and takes no reply that comes through loopback.
   FLOW_DEVICE_BOUND = 1 << 23,
-  // Layout 1 sent its replies back out of their uplink, so no connection mark steers them there.
+  // Opened by layout 1, or before a NAT mode was chosen. The node may steer replies to their uplink
+  // by a connection mark that it lacks, so they are routed by the frontend's address.
   FLOW_ROUTE_AFTER_NAT = 1 << 24,
 };
 

@@ -78,7 +78,9 @@ INLINE enum flow_flags flags_for(const struct request *request, enum device_flag
     return flags;
   if (request->masquerade && !(flags & FLOW_TO_NODE))
     flags |= FLOW_MASQUERADE;
-  return arrival & DEVICE_UPLINK ? flags | FLOW_FROM_UPLINK : flags;
+  if (arrival & DEVICE_UPLINK)
+    flags |= FLOW_FROM_UPLINK | (is_enabled(SETTINGS_NAT_CHOSEN) ? 0 : FLOW_ROUTE_AFTER_NAT);
+  return flags;
 }
 
 // While a flow is handed back, netfilter translates some of its packets, which then look like a

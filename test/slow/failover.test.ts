@@ -22,10 +22,13 @@ async function startAgent(node) {
 
 /** What new connections reach from the node and from its pod. */
 async function reached(node) {
-  const clients = [node, pods[lab.nodes.indexOf(node)]];
-  const surveys = clients.flatMap((from) =>
-    TRANSPORTS.map((protocol) => from.survey(web.clusterIP(protocol), 4)),
-  );
+  const pod = pods[lab.nodes.indexOf(node)];
+  // Under BPF NAT, the node's own UDP meets kube-proxy's rules before any hook.
+  const fromNode = node === bpf ? ['TCP'] : TRANSPORTS;
+  const surveys = [
+    ...TRANSPORTS.map((protocol) => pod.survey(web.clusterIP(protocol), 4)),
+    ...fromNode.map((protocol) => node.survey(web.clusterIP(protocol), 4)),
+  ];
   return [...new Set((await Promise.all(surveys)).flat())];
 }
 

@@ -27,7 +27,8 @@ import { readTimeouts } from './timeouts.ts';
 
 export interface Description {
   readonly facts: NodeFacts;
-  readonly nat: NatMode;
+  /** Undefined until one has been chosen. */
+  readonly nat: NatMode | undefined;
   readonly findings: Findings;
 }
 
@@ -141,7 +142,8 @@ export class Follower {
 }
 
 /** An earlier agent's choice, or BPF NAT in a new datapath. */
-export function pinnedNatMode({ settings }: Tables): NatMode {
+export function pinnedNatMode({ settings }: Tables): NatMode | undefined {
+  if (!hasFlag(settings, SettingsFlags.NAT_CHOSEN)) return undefined;
   return hasFlag(settings, SettingsFlags.NETFILTER) ? 'netfilter' : 'bpf';
 }
 

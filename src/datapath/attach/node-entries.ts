@@ -107,7 +107,7 @@ interface KernelState {
   /** Those that have a route. */
   readonly standIns: Partial<Record<Family, Address>>;
   readonly draining: boolean;
-  readonly nat: NatMode;
+  readonly nat: NatMode | undefined;
 }
 
 export function settingsOf(
@@ -125,11 +125,11 @@ export function settingsOf(
     flags: combine(SettingsFlags, {
       MASQUERADE_ALL: config.masqueradeAll,
       LOCALHOST_NODE_PORTS: config.localhostNodePorts && servesNodePorts(view, '127.0.0.1'),
-      SHORT_CUT: config.shortCut !== 'off',
       COVER_NEW_PODS: config.socketLb !== 'host',
       // A socket that is translated hides its frontend from netfilter.
-      POD_SOCKETS: config.socketLb === 'all' && nat === 'bpf',
+      POD_SOCKETS: config.socketLb === 'all' && nat !== 'netfilter',
       NETFILTER: nat === 'netfilter',
+      NAT_CHOSEN: nat !== undefined,
       DRAINING: draining,
       DEFAULT_ROUTE_IPV4: defaultRoutes.IPv4,
       DEFAULT_ROUTE_IPV6: defaultRoutes.IPv6,

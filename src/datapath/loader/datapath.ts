@@ -166,12 +166,16 @@ export class Datapath extends EventEmitter<DatapathEvents> {
   }
 
   get natMode(): NatMode {
+    return this.#chosenNatMode ?? 'bpf';
+  }
+
+  get #chosenNatMode(): NatMode | undefined {
     return (this.#natMode ??= pinnedNatMode(this.tables));
   }
 
   /** New connections are translated this way from now on. Open ones stay as they are. */
   async setNatMode(mode: NatMode): Promise<void> {
-    if (mode === this.natMode) return;
+    if (mode === this.#chosenNatMode) return;
     this.#natMode = mode;
     if (this.#attached) await this.#follow();
   }
@@ -180,7 +184,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
   describeNode(): Promise<void> {
     return this.#queue.run(async () => {
       if (this.#attached) return;
-      const pass = { facts: this.#facts, nat: this.natMode, findings: new Findings() };
+      const pass = { facts: this.#facts, nat: this.#chosenNatMode, findings: new Findings() };
       await this.#follower.describe(pass);
     });
   }
@@ -302,7 +306,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
       writeNote(this.#folder.serving, facts);
     }
     const { programs } = this.#installation.current;
-    await this.#follower.converge({ facts, nat: this.natMode, programs, verify, findings });
+    await this.#follower.converge({ facts, nat: this.#chosenNatMode, programs, verify, findings });
     this.#fastPath.check();
     this.emit('followed');
   }

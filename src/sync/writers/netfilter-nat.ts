@@ -81,7 +81,7 @@ export class NetfilterNat {
       () => clearInterval(timer),
     ];
     // An adopted datapath is kept whole from now on, whether or not the API server can be reached.
-    void this.setNatMode(datapath.natMode);
+    if (found || datapath.natMode === 'netfilter') void this.setNatMode(datapath.natMode);
   }
 
   get natMode(): NatMode {
