@@ -95,7 +95,7 @@ test('pages and slots that were deleted, altered or added are repaired', async (
   tables.set({ ...slot, value: otherSlot.value });
   const ids = [];
   for await (const drifts of audit(tables, cache)) ids.push(...drifts.flatMap((each) => each.ids));
-  for (const id of ids) reconciler.revisit(id);
+  for (const id of ids) reconciler.enqueue(id);
   await settled();
   assertHolds(tables, portsOf(web(pods(3))));
 });
