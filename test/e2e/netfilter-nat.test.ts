@@ -209,3 +209,19 @@ test('restarts and switches of mode lose nothing', async () => {
     }
   });
 });
+
+test("after a switch, the node's new connection may get a port that BPF NAT holds", async (t) => {
+  const service = await lab.expose('clash', { backends: [two] });
+  await agent.stop();
+  await agent.start(['--nat=bpf']);
+  const old = await outsider.connect(service.nodePort(node));
+  await agent.stop();
+  await agent.start(NETFILTER);
+  await addRules(
+    t,
+    `chain post { type nat hook postrouting priority 50
+      ct status dnat ip daddr ${two.address.IPv4} tcp dport 8080 snat ip to ${old.first.source}:${old.first.sourcePort}; }`,
+  );
+  assert.equal((await node.probe(service.clusterIP())).backend, 'two');
+  assert.deepEqual(await old.request(), old.first);
+});

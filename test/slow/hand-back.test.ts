@@ -134,7 +134,7 @@ test('on the routed network', async (parent) => {
       assert.doesNotMatch(await node.run(['nft', 'list', 'tables']), /hand-back/);
 
       if (next === 'uninstall') await uninstall(node);
-      else await holdfast.start();
+      else await holdfast.launch().waitForOutput(/Serving beside kube-proxy/);
       await held.assertKept();
       if (next === 'uninstall')
         assert.doesNotMatch((await conntrackEntries(node)).join('\n'), /zone/);
