@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { startDraining } from '../../src/datapath/loader/remove.ts';
 import { withPins } from '../lab/agent.ts';
-import { SERVER_PORT, waitFor } from '../lab/index.ts';
+import { ROUTER_ADDRESS, SERVER_PORT, waitFor } from '../lab/index.ts';
 import { startKubeProxy } from '../lab/migration.ts';
 import { startScene, testHandBack, uninstall } from './hand-back/scene.ts';
 
@@ -61,6 +61,7 @@ test("a new UDP flow is served if kube-proxy gives it one of BPF NAT's ports", a
 
 test('sockets on the stand-in address go on, or are told that they cannot', async (t) => {
   const { node, web, holdfast } = await addNode(t);
+  // As early in a boot: only a node with no default route uses the stand-in.
   await node.ip('route delete default');
   await holdfast.restart();
   const { address, port } = web.clusterIP('UDP');
@@ -74,6 +75,7 @@ test('sockets on the stand-in address go on, or are told that they cannot', asyn
     }`;
   const client = node.spawn([process.execPath, '--eval', script]);
   await client.waitForOutput(/busy remote/);
+  await node.ip(`route add default via ${ROUTER_ADDRESS.IPv4}`);
   await startKubeProxy(node, 'nftables');
   await holdfast.stop();
 
