@@ -1,7 +1,7 @@
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
 import type { LabNode } from '../node.ts';
-import { type Command, type Result, run, type RunOptions } from '../process.ts';
+import { type Command, type Result, run } from '../process.ts';
 import { PROJECT_ROOT, scratchDirectory } from '../sandbox.ts';
 import { waitFor } from '../wait.ts';
 import { ProxyProcess } from './proxy.ts';
@@ -27,9 +27,9 @@ export class Holdfast extends ProxyProcess {
   }
 
   /** What `holdfast status` says translates new connections, and what on the node needs netfilter. */
-  async nat(options?: RunOptions): Promise<{ mode: string; reasons?: string[] }> {
+  async nat(): Promise<{ mode: string; reasons?: string[] }> {
     const command = [...this.program, 'status', '--json', ...this.#locations()];
-    return JSON.parse(await this.node.run(command, options)).nat;
+    return JSON.parse(await this.node.run(command)).nat;
   }
 
   async remove(): Promise<void> {

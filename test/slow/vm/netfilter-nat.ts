@@ -36,7 +36,7 @@ test('open connections survive the change to netfilter NAT, and new ones use it'
   early = await lab.addPod('early', node1, { serve: false });
   await addFinalFilters(early);
   await node1.holdfast.start(['--take-over=off', '--max-flows=4096', '--nat=netfilter']);
-  assert.equal((await natStatus()).mode, 'netfilter');
+  assert.equal(natStatus().mode, 'netfilter');
   for (const { check } of held) await check();
   for (const { close } of held) await close();
 
@@ -83,9 +83,9 @@ test('IPsec selects netfilter NAT, and carries in ESP what it does under kube-pr
   };
 
   await node1.holdfast.start(['--take-over=off', '--max-flows=4096']);
-  const { mode, reasons } = await natStatus();
+  const { mode, because } = natStatus();
   assert.equal(mode, 'netfilter');
-  assert.match(reasons.join('\n'), /xfrm|IPsec/i);
+  assert.match(because, /xfrm|IPsec/i);
   const holdfast = await observe();
 
   // The other series spends its time on IPVS.

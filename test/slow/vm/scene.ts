@@ -22,8 +22,12 @@ export const [far, near] = await Promise.all([
   lab.expose('near', { backends: [pod1] }),
 ]);
 
-/** The command needs WebAssembly, which the guest's `--jitless` takes away. */
-export const natStatus = () => node1.holdfast.nat({ env: { NODE_OPTIONS: '' } });
+/** From the log, since the status API needs WebAssembly, which the guest's `--jitless` takes away. */
+export function natStatus() {
+  const choices = node1.holdfast.output().matchAll(/Chose the NAT mode mode=(\w+) because=(.*)/g);
+  const [, mode, because] = [...choices].at(-1);
+  return { mode, because };
+}
 
 /** From a pod, the node and outside, over TCP and UDP, in both families. */
 export function waysVia(node, pod, service) {

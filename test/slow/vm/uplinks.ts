@@ -79,5 +79,5 @@ test('IPIP between the nodes', async () => {
     );
   }
   await checkThrough('tunl0');
-  assert.equal((await natStatus()).mode, 'bpf');
+  assert.equal(natStatus().mode, 'bpf');
 });
