@@ -122,7 +122,9 @@ test('devices are hooked as they come, and let go when they leave the namespace'
   await waitFor('its links to go', () => linksOf(away).length === 0);
   await node.ip(...['port9', 'br9', 'mac9', 'tun9'].map((name) => `link delete ${name}`));
   await waitFor('their links to go', () => [port, tun].flatMap(linksOf).length === 0);
-  assert.equal(await withPins(node, ({ devices }) => devices.get({ ifindex: port })), undefined);
+  await waitFor('its entry to go', () =>
+    withPins(node, ({ devices }) => devices.get({ ifindex: port }) === undefined),
+  );
 });
 
 test('a burst of events that overruns netlink loses no address', async () => {
