@@ -1,79 +1,149 @@
-// `why` on k3s's network, which bridges, tunnels and rejects where Calico routes and drops.
+// The kubectl plugin on Calico's rules: each fault is real, and `why` must name it.
 import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
-import { Lab } from '../lab/index.ts';
+import { both, Lab } from '../lab/index.ts';
 import { LabPlugin } from '../lab/plugin.ts';
 
-const lab = await Lab.start({ network: 'k3s', flags: ['--nat=bpf'] });
+const lab = await Lab.start({ network: 'calico' });
 const [node1, node2] = lab.nodes;
 const plugin = await LabPlugin.start(lab);
-const [client, caged, near, server, guarded, gone, mute, host] = await Promise.all([
-  ...['client', 'caged', 'near'].map((name) => plugin.addPod(name, node1)),
-  ...['server', 'guarded', 'gone', 'mute'].map((name) => plugin.addPod(name, node2)),
-  plugin.addPod('host', node2, { hostNetwork: true }),
+const [client, caged, server, guarded, shy, remote] = await Promise.all([
+  plugin.addPod('client', node1),
+  plugin.addPod('caged', node1, { serve: false }),
+  plugin.addPod('server', node2),
+  plugin.addPod('guarded', node2, { serve: false }),
+  plugin.addPod('shy', node2, { serve: false }),
+  plugin.addPod('remote', node2, { serve: false }),
 ]);
-for (const pod of [near, server, guarded, gone, mute, host]) await plugin.expose(pod.name, pod);
-await plugin.expose('misaimed', server, { targetPort: 9090 });
-await plugin.expose('six', server, { families: ['IPv6'] });
-await plugin.expose('edge', server, { externalTrafficPolicy: 'Local' });
-await plugin.deny(caged, 'Egress');
-await plugin.deny(guarded, 'Ingress');
-await gone.ip('link set eth0 down');
-await node2.ip('neighbour flush all');
-await mute.nft(
-  'add table inet mute\nadd chain inet mute in { type filter hook input priority 0; }\nadd rule inet mute in tcp dport 8080 drop',
-);
+const web = await plugin.expose('web', server);
 
-async function assertWhy(words, cause, sentence) {
-  const { stdout, stderr } = await plugin.run('why', ...words.split(' '), '-o', 'json');
+async function why(...args) {
+  const { status, stdout, stderr } = await plugin.run(
+    'why',
+    ...args,
+    '--probe-timeout=1s',
+    '-ojson',
+  );
   assert.equal(stderr, '');
   const answer = JSON.parse(stdout);
-  assert.equal(answer.cause, cause, JSON.stringify(answer));
-  assert.match(answer.sentence, sentence);
+  assert.equal(status, answer.cause === 'ok' ? 0 : 1, stdout);
+  return answer;
 }
 
-describe('why', { concurrency: 2 }, () => {
-  for (const [words, cause, sentence] of [
-    ['client server', 'ok', /server on node2 answered/],
-    ['client near', 'ok', /near on node1 answered/],
-    ['client six', 'ok', /server on node2 answered/],
-    ['client host', 'ok', /host on node2 answered/],
-    ['client server --proto=udp', 'ok', /server on node2 answered/],
-    [`${client.address.IPv4} server --frontend=node-port`, 'ok', /^default\/client reaches/],
-    ['node/node1 server', 'ok', /^node\/node1 reaches.*server on node2/],
-    ['198.51.100.7 edge', 'ok', /node2 would forward.*untried is the way to node2/],
-    ['198.51.100.7 edge --via=node1', 'local-policy', /externalTrafficPolicy/],
-    ['client misaimed', 'wrong-target-port', /only on 8080/],
-    ['client misaimed --proto=udp', 'wrong-target-port', /only on 8080/],
-    ['node/node1 misaimed', 'wrong-target-port', /only on 8080/],
-    ['caged server', 'egress-policy', /deny-caged/],
-    ['caged near', 'egress-policy', /deny-caged/],
-    ['client guarded', 'ingress-policy', /deny-guarded/],
-    ['server guarded', 'ingress-policy', /deny-guarded/],
-    ['client gone', 'backend-down', /gone is down or gone/],
-    ['client mute', 'backend-silent', /reaches mute on node2, which does not answer/],
-    ['client server:81', 'no-such-port', /80\/TCP/],
-    ['client nothing', 'no-service', /no Service nothing/],
-  ]) {
-    test(`${words}: ${cause}`, () => assertWhy(words, cause, sentence));
-  }
+async function assertWhy(args, cause, sentence) {
+  const answer = await why(...args);
+  assert.equal(answer.cause, cause, JSON.stringify(answer, undefined, 1));
+  assert.match(answer.sentence, sentence);
+  return answer;
+}
+
+describe('why tells apart', { concurrency: 2 }, () => {
+  test('all is well', async () => {
+    const { path, checks } = await assertWhy(['client', 'web'], 'ok', /server on node2 answered/);
+    assert.deepEqual(
+      path.filter(({ kind }) => kind === 'request').map(({ node, device }) => `${node} ${device}`),
+      [`node1 ${client.device}`, 'node1 eth0', 'node2 eth0', `node2 ${server.device}`],
+    );
+    assert.deepEqual(
+      checks.map(({ subject, result }) => `${subject} ${result}`),
+      ['Service', 'Selector', 'Endpoints', 'Node node1', 'Node node2', 'Probe'].map(
+        (s) => `${s} ok`,
+      ),
+    );
+  });
+
+  test('no endpoints', async () => {
+    await lab.expose('orphan', { selector: { app: 'typo' } });
+    await assertWhy(['client', 'orphan'], 'no-endpoints', /app=typo matches no pod/);
+  });
+
+  test('no pod ready', async () => {
+    const targetRef = { kind: 'Pod', name: 'server' };
+    const backends = [{ host: server, targetRef, conditions: { ready: false } }];
+    await plugin.expose('unready', server, { backends });
+    await assertWhy(['client', 'unready'], 'no-pod-ready', /server, which is running but/);
+  });
+
+  test('a wrong targetPort', async () => {
+    await plugin.expose('misaimed', server, { targetPort: 9090 });
+    const { status, stdout } = await plugin.run('why', 'client', 'misaimed:80');
+    assert.equal(status, 1);
+    assert.match(stdout, /nothing listens on port 9090, only on 8080: correct the targetPort/);
+  });
+
+  test('a pod that listens on loopback only', async () => {
+    await shy.serve({ addresses: ['127.0.0.1'] });
+    await plugin.expose('shy', shy);
+    await assertWhy(['client', 'shy'], 'loopback-only', /only on 127\.0\.0\.1:8080/);
+  });
+
+  test('NetworkPolicy on the way out', async () => {
+    await plugin.deny(caged, 'Egress');
+    await assertWhy(['caged', 'web'], 'egress-policy', /on node1.*default\/deny-caged/);
+  });
+
+  test('NetworkPolicy on the way in', async () => {
+    await Promise.all([plugin.deny(guarded, 'Ingress'), plugin.expose('guarded', guarded)]);
+    await assertWhy(['client', 'guarded'], 'ingress-policy', /on node2.*default\/deny-guarded/);
+  });
+
+  test('a Local policy with no local pod', async () => {
+    await plugin.expose('local', server, { internalTrafficPolicy: 'Local' });
+    await assertWhy(['client', 'local'], 'local-policy', /internalTrafficPolicy.*only on node2/);
+  });
+
+  test('source ranges', async () => {
+    await plugin.expose('fenced', server, { loadBalancerSourceRanges: ['192.0.2.0/24'] });
+    await assertWhy(['198.51.100.7', 'fenced'], 'source-ranges', /198\.51\.100\.7 is outside/);
+  });
+
+  test('no route between the nodes', async () => {
+    await plugin.expose('remote', remote);
+    await node1.ip(...both(remote.address).map((address) => `route add blackhole ${address}`));
+    await assertWhy(['client', 'remote'], 'no-route', /node1, which has no working route/);
+  });
 });
 
-test('without the opt-in, the node stands in for the pod, and says so', async () => {
-  plugin.podProbes = false;
-  await assertWhy('client server', 'ok', /untried is the pod's own way out/);
-  await assertWhy('client misaimed', 'wrong-target-port', /more than loopback/);
-  plugin.podProbes = true;
+test("it reaches the API server over TLS, with no more than the user's rights", async () => {
+  const { url, accounts } = lab.controlPlane;
+  const as = (token) =>
+    plugin.run('why', 'client', 'none', `--kubeconfig=${lab.controlPlane.kubeconfig(url, token)}`);
+  assert.match((await as(accounts.adminToken)).stdout, /There is no Service none/);
+  assert.match((await as(accounts.proxyToken)).stderr, /"system:kube-proxy" cannot get .*"pods"/);
 });
 
-test('a tunnel that is blocked in one direction, and then the other', async () => {
-  const block = `add table inet cut\nadd chain inet cut out { type filter hook output priority 0; }\nadd rule inet cut out udp dport 8472 drop`;
-  await node2.nft(block);
-  await assertWhy('client server', 'no-route-back', /route back to node1/);
-  await node1.nft(block);
-  await assertWhy(
-    'client server',
-    'no-route',
-    /leaves node1 by flannel.1 and never arrives at node2/,
-  );
+test('callers names who connects, and counts each failure once', async () => {
+  const [refusing, empty] = await Promise.all([
+    plugin.expose('refusing', server, { targetPort: 9090 }),
+    lab.expose('empty', {}),
+  ]);
+  const targets = [web, refusing, empty].map((service) => service.clusterIP());
+  const load = await client.startLoad(targets, { intervalMs: 100 });
+  const rows = await Promise.all(
+    ['web', 'refusing', 'empty'].map(async (name) => {
+      const { stdout } = await plugin.run('callers', name, '--interval=1s', '-o', 'json');
+      const [row, ...others] = JSON.parse(stdout).callers;
+      assert.deepEqual([row.caller, row.nodes, others], ['default/client', ['node1'], []]);
+      assert.ok(row.connections > 0, stdout);
+      return [row.refused, row.unanswered, row.dropped].map((count) => count / row.connections);
+    }),
+  ).finally(() => load.stop());
+  assert.deepEqual(rows, [
+    [0, 0, 0],
+    [1, 0, 0],
+    [0, 0, 1],
+  ]);
+});
+
+test('why finds a stale agent', async () => {
+  assert.equal((await plugin.run('status')).status, 0);
+  const port = lab.controlPlane.port;
+  await node1.nft(`table inet cut {
+    chain in {
+      type filter hook input priority 0
+      tcp sport ${port} drop
+    }
+  }`);
+  await web.write({ backends: [shy] });
+  await assertWhy(['client', 'web'], 'stale-agent', /on node1 is stale, and still sends to/);
 });
