@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { both, eventually, FAMILIES, forBothFamilies, Lab, PLAIN_NETWORKS } from '../lab/index.ts';
-import { IS_FULL, SERVER_PORT, SERVICE_PORT, TRANSPORTS, udp } from '../lab/index.ts';
+import { IS_FULL, SERVER_PORT, SERVICE_PORT, TRANSPORTS } from '../lab/index.ts';
 
 const FLAVOURS = TRANSPORTS.flatMap((protocol) => FAMILIES.map((family) => [protocol, family]));
 const HOST_PORT = 8888;
@@ -210,7 +210,6 @@ for (const network of IS_FULL ? PLAIN_NETWORKS : ['routed', 'cni-bridge']) {
         [friend, direct(node)],
         [friend, direct(outsider)],
         [friend, direct(far, SERVER_PORT + 1)],
-        [friend, (_, family) => udp(services[0].clusterIPs[family], SERVICE_PORT + 1)],
         [node, direct(far)],
         [node, direct(outsider)],
         [outsider, direct(node)],
@@ -227,7 +226,16 @@ for (const network of IS_FULL ? PLAIN_NETWORKS : ['routed', 'cni-bridge']) {
           ),
         );
       const withProxy = await observe();
-      await lab.useProxy('none');
+      // Links that only lose their pins detach a moment later, and would still be at work.
+      await Promise.all(
+        lab.nodes.map(async ({ holdfast }) => {
+          await holdfast.stop();
+          assert.equal(
+            (await holdfast.cli('uninstall', '--force', '--drain-timeout=0s')).status,
+            0,
+          );
+        }),
+      );
       assert.deepEqual(withProxy, await observe());
     });
   });

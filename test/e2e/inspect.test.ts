@@ -78,11 +78,6 @@ test('every map that can be listed can be dumped', async () => {
   }
 });
 
-test('map dump shows each flow under its client’s tuple', async () => {
-  const row = `^\\S+ +${web.clusterIPs.IPv4} +\\d+ +80 .* default/web:(tcp|udp)$`;
-  assert.match(await text('map', 'dump', 'flows'), new RegExp(row, 'm'));
-});
-
 test('map lookup finds entries by destination, field or Service', async () => {
   const [found, ...others] = await json(
     'map',
@@ -129,6 +124,8 @@ test('flow list shows a connection as both of its ends see it', async () => {
   assert.deepEqual(flow.seenAs, { address: first.source, port: first.sourcePort });
   assert.equal(flow.state, 'established');
   assert.deepEqual(await json('flow', 'list', '--namespace=other'), []);
+  const row = `^${server.address.IPv4} +${web.clusterIPs.IPv4} +4321 +80 .* default/web:tcp$`;
+  assert.match(await text('map', 'dump', 'flows'), new RegExp(row, 'm'));
 });
 
 test('top counts each packet once, in the flow or in the totals', async () => {
