@@ -279,9 +279,9 @@ enum settings_flags : __u32 {
   SETTINGS_NETFILTER = 1 << 6,
   // Clear only after an upgrade from layout 1, until the agent has inspected the node.
   SETTINGS_NAT_CHOSEN = 1 << 7,
-  // The node has a default route, so its sockets need no stand-in to reach a hook.
-  SETTINGS_DEFAULT_ROUTE_IPV4 = 1 << 12,
-  SETTINGS_DEFAULT_ROUTE_IPV6 = 1 << 13,
+  // The node's own packets for a frontend reach a hook: it has a default route, and no IPVS.
+  SETTINGS_NODE_PACKETS_IPV4 = 1 << 12,
+  SETTINGS_NODE_PACKETS_IPV6 = 1 << 13,
   // Hand-back: conntrack has the flows, so every tc and XDP hook stops at the same moment.
   SETTINGS_BYPASS = 1 << 15,
 };

@@ -5,12 +5,14 @@
 #include "eligible.h"
 #include "steering.h"
 
-// A socket needs a route to the frontend for its packets to meet a hook. On a node with no default
-// route it is connected to the stand-in address, which is routed to loopback.
+INLINE bool node_packets_meet_hook(const struct address *frontend) {
+  return is_enabled(is_ipv4(frontend) ? SETTINGS_NODE_PACKETS_IPV4 : SETTINGS_NODE_PACKETS_IPV6);
+}
+
+// If they do not, the socket is connected to the stand-in address, which is routed to loopback.
 INLINE bool needs_stand_in(const struct bpf_sock_addr *call, const struct request *request) {
-  bool is_routed = is_enabled(is_ipv4(&request->tuple.destination) ? SETTINGS_DEFAULT_ROUTE_IPV4
-                                                                   : SETTINGS_DEFAULT_ROUTE_IPV6);
-  return !is_routed && request->origin == ORIGIN_NODE && !call->sk->bound_dev_if;
+  return !node_packets_meet_hook(&request->tuple.destination) && request->origin == ORIGIN_NODE &&
+         !call->sk->bound_dev_if;
 }
 
 INLINE bool use_stand_in(struct request *request) {

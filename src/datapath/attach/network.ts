@@ -72,6 +72,11 @@ export class Network {
     return master?.kind === 'bridge' ? master : undefined;
   }
 
+  /** kube-proxy's virtual servers take the node's own packets before any hook does. */
+  get hasIpvs(): boolean {
+    return this.interfaces.some(({ name }) => name === IPVS_DEVICE);
+  }
+
   /** Edges are chosen so that a packet meets one on its way into the node, and one on its way out. */
   isEdge(device: Interface): boolean {
     const { framing, kind = '', isSlave, peerNetns } = device;

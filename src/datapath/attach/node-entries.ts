@@ -114,7 +114,7 @@ export function settingsOf(
   view: NodeView,
   { netns, standIns, draining, nat, timeouts, defaultRoutes }: KernelState,
 ): Settings {
-  const { config } = view;
+  const { config, network } = view;
   return {
     nodeNetns: netns,
     families: FAMILIES.map((family) => ({
@@ -131,8 +131,8 @@ export function settingsOf(
       NETFILTER: nat === 'netfilter',
       NAT_CHOSEN: nat !== undefined,
       DRAINING: draining,
-      DEFAULT_ROUTE_IPV4: defaultRoutes.IPv4,
-      DEFAULT_ROUTE_IPV6: defaultRoutes.IPv6,
+      NODE_PACKETS_IPV4: defaultRoutes.IPv4 && !network.hasIpvs,
+      NODE_PACKETS_IPV6: defaultRoutes.IPv6 && !network.hasIpvs,
       BYPASS: false,
     }),
     tcpEstablishedSeconds: timeouts.tcpEstablished,
