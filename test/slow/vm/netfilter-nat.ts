@@ -1,7 +1,7 @@
 // Netfilter NAT on the guest's kernel, over the devices that uplinks.ts leaves.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { eventually, FAMILIES } from '../../lab/index.ts';
+import { addRoutes, eventually, FAMILIES } from '../../lab/index.ts';
 import { joinDirectly } from '../../lab/networks/style.ts';
 import { assertResult } from '../../lab/packets/ways.ts';
 import { encryptBetween, watchWire } from './ipsec.ts';
@@ -55,6 +55,8 @@ test('real SCTP associations pass through netfilter NAT', async () => {
 test("a filter that ends the chain, attached before Holdfast's", () => checkFrom(early));
 
 test("a filter that ends the chain, attached after Holdfast's", async () => {
+  // A pod that is added under a running agent first dials the router, which must be able to answer.
+  await lab.router.ip(...addRoutes(node1.podCidrs, node1.address));
   const late = await lab.addPod('late', node1, { serve: false });
   await addFinalFilters(late);
   await checkFrom(late);
