@@ -13,16 +13,19 @@ export async function encryptBetween(first, second) {
   ];
   for (const family of FAMILIES) {
     for (const [from, to] of directions) {
-      const tunnel = `src ${from.address[family]} dst ${to.address[family]} proto esp mode tunnel reqid 1`;
+      const ends = `src ${from.address[family]} dst ${to.address[family]} proto esp`;
+      const mode = 'mode tunnel reqid 1';
       const key = `0x${randomBytes(20).toString('hex')}`;
-      const state = `xfrm state add ${tunnel} spi ${0x100 + from.number} aead ${CIPHER} ${key} 128`;
+      const state = `xfrm state add ${ends} spi ${0x100 + from.number} ${mode} aead ${CIPHER} ${key} 128`;
       const selectors = [
         [from.podCidrs, to.podCidrs],
         [from.address, to.podCidrs],
         [from.podCidrs, to.address],
       ].map(([source, destination]) => `src ${source[family]} dst ${destination[family]}`);
       const policies = (direction) =>
-        selectors.map((selector) => `xfrm policy add ${selector} dir ${direction} tmpl ${tunnel}`);
+        selectors.map(
+          (selector) => `xfrm policy add ${selector} dir ${direction} tmpl ${ends} ${mode}`,
+        );
       await from.ip(state, ...policies('out'));
       await to.ip(state, ...policies('in'), ...policies('fwd'));
     }
