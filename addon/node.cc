@@ -25,6 +25,7 @@ Napi::Value xtablesGet(Call call) {
 Napi::Value programsOnDevices(Call call) {
   auto devices = call[0].As<Napi::Array>();
   std::vector<int> indexes;
+  indexes.reserve(devices.Length());
   for (uint32_t i = 0; i < devices.Length(); i++)
     indexes.push_back(toInt(devices.Get(i)));
 
