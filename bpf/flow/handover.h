@@ -58,7 +58,7 @@ INLINE void convert_layout1(struct flow *flow, const struct layout1_flow *old) {
                 (old->state == FLOW_ESTABLISHED ? FLOW_STREAM : 0) |
                 (old->flags & FLOW_FROM_UPLINK ? FLOW_ROUTE_AFTER_NAT : 0) |
                 (old->id && old->wire_port ? FLOW_SOURCE_LISTED : 0);
-  for (int end = 0; end < 2; end++) {
+  for (long end = 0; end < 2; end++) {
     flow->peers[end].next = old->progress[2 * end];
     flow->peers[end].acknowledged = old->progress[2 * end + 1];
     flow->peers[end].marks = old->marks[end] & MARK_FIN;

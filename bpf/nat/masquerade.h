@@ -18,15 +18,13 @@ SUBPROGRAM int masquerade_flow(struct __sk_buff *skb, const struct packet *packe
   scratch->number = number_of(ref);
 
   // Two packets of one flow can get here at once; the port of the first stands.
-  enum exit exit = EXIT_DROP;
-  if (flow->keys & 1 << ROLE_WIRE_REPLY)
-    exit = EXIT_ONWARD;
-  else if (!choose_device_source(skb, flow, skb->ifindex))
-    report_flow(OUTCOME_DROP_NO_SOURCE_ADDRESS, flow);
-  else if (!claim_wire(skb, flow))
-    report_flow(OUTCOME_DROP_NO_FREE_PORT, flow);
-  else
-    exit = EXIT_ONWARD;
+  if (!(flow->keys & 1 << ROLE_WIRE_REPLY)) {
+    if (!choose_device_source(skb, flow, skb->ifindex))
+      report_flow(OUTCOME_DROP_NO_SOURCE_ADDRESS, flow);
+    else if (!claim_wire(skb, flow))
+      report_flow(OUTCOME_DROP_NO_FREE_PORT, flow);
+  }
+  enum exit exit = flow->keys & 1 << ROLE_WIRE_REPLY ? EXIT_ONWARD : EXIT_DROP;
   unlock_flow(flow);
   return exit;
 }

@@ -81,7 +81,7 @@ INLINE void on_tcp_event(struct bpf_sock_ops *event) {
   if (!is_tagged(priority) || !is_node_namespace(bpf_get_netns_cookie(event)))
     return;
   if (op == BPF_SOCK_OPS_TCP_CONNECT_CB)
-    bpf_sock_ops_cb_flags_set(event, event->bpf_sock_ops_cb_flags | BPF_SOCK_OPS_RTO_CB_FLAG);
+    bpf_sock_ops_cb_flags_set(event, (int)event->bpf_sock_ops_cb_flags | BPF_SOCK_OPS_RTO_CB_FLAG);
   else if (event->state == BPF_TCP_SYN_SENT && event->total_retrans < MOST_MOVES)
     retag_socket(event, priority);
 }
