@@ -1,4 +1,4 @@
-{{/* The parts that the chart's pods share. docs/privileges.md gives the reason for each right. */}}
+{{/* The parts that the chart's pods share. SECURITY.md gives the reason for each right. */}}
 
 {{- define "holdfast.image" -}}
 image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
