@@ -141,7 +141,7 @@ export class Follower {
   }
 }
 
-/** An earlier agent's choice, or BPF NAT in a new datapath. */
+/** Undefined in a datapath for which no agent has chosen yet. */
 export function pinnedNatMode({ settings }: Tables): NatMode | undefined {
   if (!hasFlag(settings, SettingsFlags.NAT_CHOSEN)) return undefined;
   return hasFlag(settings, SettingsFlags.NETFILTER) ? 'netfilter' : 'bpf';

@@ -165,8 +165,9 @@ export class Datapath extends EventEmitter<DatapathEvents> {
     if (this.#attached) await this.#follow();
   }
 
+  /** The mode in force, which follows a choice a moment later; or the one that `attach` would use. */
   get natMode(): NatMode {
-    return this.#chosenNatMode ?? 'bpf';
+    return (this.#attached ? pinnedNatMode(this.tables) : this.#chosenNatMode) ?? 'bpf';
   }
 
   get #chosenNatMode(): NatMode | undefined {
@@ -175,7 +176,7 @@ export class Datapath extends EventEmitter<DatapathEvents> {
 
   /** New connections are translated this way from now on. Open ones stay as they are. */
   async setNatMode(mode: NatMode): Promise<void> {
-    if (mode === this.#chosenNatMode) return;
+    if (mode === this.#chosenNatMode && mode === this.natMode) return;
     this.#natMode = mode;
     if (this.#attached) await this.#follow();
   }
