@@ -38,7 +38,7 @@ MAP(members, HASH, struct member_key, struct member, 1 << 12, BPF_F_NO_PREALLOC)
 MAP(member_removals, ARRAY, __u32, struct counter, 1, 0);
 MAP(schedules, HASH, struct schedule_key, struct schedule_page, 1 << 8, BPF_F_NO_PREALLOC);
 MAP(source_ranges, LPM_TRIE, struct range_key, struct range, 1 << 20, BPF_F_NO_PREALLOC);
-MAP(tags, HASH, struct member_key, struct tag, 1 << 10, BPF_F_NO_PREALLOC);
+MAP(tags, HASH, struct member_key, struct tag, 1 << 14, BPF_F_NO_PREALLOC);
 MAP(names, HASH, struct port_key, struct port_name, 1 << 13, BPF_F_NO_PREALLOC);
 // The address of every ClusterIP frontend. The agent derives it from `services`.
 MAP(cluster_ips, HASH, struct address, struct present, 1 << 13, BPF_F_NO_PREALLOC);

@@ -1,6 +1,7 @@
 // What netfilter NAT adds to the control plane: a second store, and a table that can be flushed.
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { metric } from '../../test/lab/agent.ts';
 import { waitFor } from '../../test/lab/index.ts';
 import { grouped, type Measure } from '../measure.ts';
@@ -9,6 +10,8 @@ import { Stage } from './stage.ts';
 
 const SERVICES = 1000;
 const ENDPOINTS = 5;
+/** An agent that has just become ready is still checking its maps. */
+const SETTLE_MS = 1000;
 const SWITCHED = /Chose the NAT mode\W+mode\W+netfilter/;
 const FIREWALL = `table inet firewall {
   chain forward { type filter hook forward priority 0; ct status dnat accept; ct state new drop; }
@@ -29,6 +32,7 @@ export const netfilter: Measure = async ({ record, rounds, capSeconds }) => {
   for (let round = 0; round < rounds; round++) {
     await stage.clear();
     await node.holdfast.start(['--nat=auto']);
+    await sleep(SETTLE_MS);
     const startedAt = Date.now();
     await node.nft(FIREWALL);
     await node.holdfast.daemon?.waitForOutput(SWITCHED, { intervalMs: 2 });

@@ -92,7 +92,7 @@ export function joinHostPort(address: Address, port: number): string {
 }
 
 /** Without making strings or arrays: a cold start does this for every endpoint. */
-function ipv4Number(address: Address): number {
+export function ipv4Number(address: Address): number {
   let [number, octet] = [0, 0];
   for (let i = 0; i < address.length; i++) {
     const digit = address.charCodeAt(i) - DIGIT_ZERO;

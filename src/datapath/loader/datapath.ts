@@ -145,7 +145,10 @@ export class Datapath extends EventEmitter<DatapathEvents> {
       // Growing means loading the programs again, so leave room.
       sizes[name] = 2 ** Math.ceil(Math.log2(entries * 1.5));
     }
-    const { traffic } = this.tables;
+    const { tags, traffic } = this.tables;
+    // A switch to netfilter NAT tags every backend, and cannot wait for the programs to load.
+    if (sizes.backends && sizes.backends > (sizes.tags ?? tags.capacity))
+      sizes.tags = sizes.backends;
     if (traffic.capacity < CACHE_SIZES.traffic && (needed.backends ?? 0) > traffic.capacity / 2) {
       sizes.traffic = CACHE_SIZES.traffic;
       sizes.backend_health = CACHE_SIZES.backend_health;

@@ -4,6 +4,7 @@ import {
   type Address,
   addressBytes,
   familyOf,
+  ipv4Number,
   type Protocol,
   PROTOCOL_NUMBERS,
 } from '../../net/address.ts';
@@ -12,9 +13,14 @@ import type { Cidr } from '../../net/cidr.ts';
 const LITTLE = endianness() === 'LE';
 
 export function addressField(address: Address): string {
-  return familyOf(address) === 'IPv4'
-    ? String.fromCharCode(...address.split('.').map(Number))
-    : addressBytes(address).toString('latin1');
+  if (familyOf(address) === 'IPv6') return addressBytes(address).toString('latin1');
+  const number = ipv4Number(address);
+  return String.fromCharCode(
+    number >>> 24,
+    (number >>> 16) & 0xff,
+    (number >>> 8) & 0xff,
+    number & 0xff,
+  );
 }
 
 export function tagField(tag: number): string {

@@ -23,6 +23,8 @@ import {
 import type { PortTag, Tags } from './tags.ts';
 
 const CHANGES_PER_TRANSACTION = 8192;
+/** The kernel holds a page for each change's event until the commit ends, so small ones are faster. */
+const CHANGES_PER_REBUILD_STEP = 512;
 
 export interface NftWriterOptions {
   readonly cache: MapCache;
@@ -76,7 +78,7 @@ export class NftWriter {
     let step = newStep();
     for (const id of new Set([...cache.ids(), ...this.#unvisited.keys()])) {
       if (!this.#ports.has(id)) this.#plan(id, node, step);
-      if (step.changes.length < CHANGES_PER_TRANSACTION / 2) continue;
+      if (step.changes.length < CHANGES_PER_REBUILD_STEP) continue;
       await this.#apply(step);
       await nextTurn();
       step = newStep();
