@@ -36,11 +36,11 @@ export async function encryptBetween(first, second) {
 export async function watchWire(router) {
   await router.nft(`
     table bridge wire {
-      counter esp {}
+      counter encrypted {}
       counter clear {}
       chain watch {
         type filter hook prerouting priority 0
-        meta l4proto esp counter name esp
+        meta l4proto esp counter name encrypted
         ${forBothFamilies(
           (ip, family) => `
             meta l4proto { tcp, udp } ${ip} saddr ${CLUSTER_CIDRS[family]} counter name clear
@@ -54,5 +54,5 @@ export async function watchWire(router) {
         await router.run(['nft', 'reset', 'counter', 'bridge', 'wire', name]),
       )[1],
     );
-  return async () => ({ esp: await count('esp'), clear: await count('clear') });
+  return async () => ({ esp: await count('encrypted'), clear: await count('clear') });
 }
