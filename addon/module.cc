@@ -1,7 +1,12 @@
 // The system calls that Node lacks. src/datapath/bpf/addon.ts declares and describes each one.
+#include <malloc.h>
+
 #include "support.h"
 
 static Napi::Object initialize(Napi::Env /*env*/, Napi::Object exports) {
+  // glibc's own default. Unless it is set, freeing the kernel's BTF raises it to that size, and
+  // each thread then keeps up to twice as much free memory for good.
+  mallopt(M_MMAP_THRESHOLD, 128 * 1024);
   holdfast::defineDiagnose(exports);
   holdfast::defineHeartbeat(exports);
   holdfast::defineLinks(exports);
