@@ -7,6 +7,12 @@ import type { PinFolder } from '../bpf/pins.ts';
 
 export type Programs = ReadonlyMap<string, Program>;
 
+interface Found {
+  /** The id of the program that runs at a hook, if any does. */
+  readonly running: number | undefined;
+  readonly isMisplaced: boolean;
+}
+
 /** Everything that Holdfast has attached, starting from what an earlier agent left. */
 export class Attachments {
   readonly #folder: PinFolder;
@@ -43,11 +49,21 @@ export class Attachments {
     // A device takes one XDP program, whatever the mode. Anything else goes after its successor.
     for (const name of unwanted) if (name.startsWith('xdp')) await this.#remove(name);
 
-    for (const hook of hooks) {
+    // All at once, or a node with many pods would make a new one wait for hundreds of answers.
+    const checks = hooks.map((hook) => {
+      const confirmed = this.#confirmed.get(nameOfPlace(hook));
+      const isTrusted =
+        !verify && confirmed && confirmed.programId === programs.get(hook.program)?.info.id;
+      return { hook, found: isTrusted ? undefined : this.#inspect(hook) };
+    });
+    await Promise.allSettled(checks.flatMap(({ found }) => found ?? []));
+
+    for (const { hook, found } of checks) {
       try {
         const program = programs.get(hook.program);
         if (!program) throw new Error('this build has no such program');
-        await this.#ensure(hook, program, verify, findings);
+        if (found) await this.#repair(hook, program, await found, findings);
+        this.#confirmed.set(nameOfPlace(hook), { hook, programId: program.info.id });
       } catch (error) {
         if (hasErrno(error, 'ENODEV')) continue; // The device has gone since the dump.
         const what = `cannot attach ${hook.program} to ${hook.targetName}`;
@@ -63,25 +79,31 @@ export class Attachments {
     this.#held.clear();
   }
 
-  async #ensure(hook: Hook, program: Program, verify: boolean, findings: Findings): Promise<void> {
+  async #inspect(hook: Hook): Promise<Found> {
+    const held = this.#held.get(nameOfPlace(hook));
+    const running = await held?.runningProgram();
+    return { running, isMisplaced: running !== undefined && (await held?.isMisplaced()) === true };
+  }
+
+  async #repair(
+    hook: Hook,
+    program: Program,
+    { running, isMisplaced }: Found,
+    findings: Findings,
+  ): Promise<void> {
     const name = nameOfPlace(hook);
-    const programId = program.info.id;
     const expected = this.#confirmed.get(name)?.programId;
-    if (verify || expected !== programId) {
-      const held = this.#held.get(name);
-      const running = await held?.runningProgram();
-      if (held && running !== undefined) {
-        if (running !== programId || (await held.isMisplaced())) await held.swap(program);
-        if (held.ensurePinned()) findings.repaired('pin', name);
-      } else {
-        await this.#remove(name);
-        this.#held.set(name, await attach(this.#folder, hook, program));
-      }
-      if (expected !== undefined && running !== expected) {
-        findings.repaired('link', `${hook.program} on ${hook.targetName}`);
-      }
+    const held = this.#held.get(name);
+    if (held && running !== undefined) {
+      if (running !== program.info.id || isMisplaced) await held.swap(program);
+      if (held.ensurePinned()) findings.repaired('pin', name);
+    } else {
+      await this.#remove(name);
+      this.#held.set(name, await attach(this.#folder, hook, program));
     }
-    this.#confirmed.set(name, { hook, programId });
+    if (expected !== undefined && running !== expected) {
+      findings.repaired('link', `${hook.program} on ${hook.targetName}`);
+    }
   }
 
   async #remove(name: string): Promise<void> {

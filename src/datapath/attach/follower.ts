@@ -3,11 +3,15 @@ import { STAND_INS } from '../../model/frontends.ts';
 import type { Address, Family } from '../../net/address.ts';
 import { addon } from '../bpf/addon.ts';
 import type { Attachments, Programs } from './attachments.ts';
-import type { Entry } from '../maps/entries.ts';
 import { SettingsFlags } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
 import { listAddresses, listInterfaces } from '../netlink/interfaces.ts';
-import { hasDefaultRoute, listRoutedAddresses } from '../netlink/routes.ts';
+import {
+  hasDefaultRoute,
+  listLocalRoutes,
+  listRoutedAddresses,
+  type LocalRoute,
+} from '../netlink/routes.ts';
 import type { Findings } from './findings.ts';
 import { type Hook, type HookOptions, planHooks } from './hooks.ts';
 import { NodeMap } from './node-map.ts';
@@ -38,6 +42,12 @@ export interface Pass extends Description {
   readonly verify: boolean;
 }
 
+interface Survey {
+  readonly view: NodeView;
+  readonly localRoutes: readonly LocalRoute[];
+  readonly defaultRoutes: Readonly<Record<Family, boolean>>;
+}
+
 /**
  * Brings the node's maps, routes and hooks in line with its devices. Each pass starts from a fresh
  * dump, so a netlink event is only a reason to look, and losing one loses nothing.
@@ -62,64 +72,66 @@ export class Follower {
       macs: new NodeMap(tables.macs),
       settings: new NodeMap(tables.settings),
       subnets: new NodeMap(tables.subnets),
-      tcpTimeouts: new NodeMap(tables.tcp_timeouts),
+      tcp_timeouts: new NodeMap(tables.tcp_timeouts),
     };
   }
 
   /** Writes the maps, and changes nothing else on the node. */
   async describe(pass: Description): Promise<void> {
-    await this.#describe(await this.#view(pass), pass, [], {});
+    this.#describe(await this.#survey(pass), pass, [], {});
   }
 
   async converge(pass: Pass): Promise<void> {
     const { programs, verify, findings } = pass;
-    const view = await this.#view(pass);
-    const hooks = planHooks(view.network, this.#options);
+    const survey = await this.#survey(pass);
+    const hooks = planHooks(survey.view.network, this.#options);
     const xdpHooks = hooks.filter(({ mechanism }) => mechanism === 'xdp');
     // A program must find its device and the settings from its first packet on.
-    const standIns = await this.#routes.converge(view, findings);
-    const finishAttaching = await this.#describe(view, pass, xdpHooks, standIns);
+    const standIns = await this.#routes.converge(survey.view, survey.localRoutes, findings);
+    const finishAttaching = this.#describe(survey, pass, xdpHooks, standIns);
     await this.#attachments.converge(hooks, programs, verify, findings);
-    await finishAttaching();
+    finishAttaching();
   }
 
-  async #view({ facts }: Description): Promise<NodeView> {
-    const routed = (await listRoutedAddresses()).filter(
-      (address) => !Object.values(STAND_INS).includes(address),
-    );
-    const network = new Network(await listInterfaces(), await listAddresses(), routed);
-    return { config: this.#config, facts, network };
+  /** Asks everything at once: each answer waits for a turn of the event loop, and a sync slows those. */
+  async #survey({ facts, findings }: Description): Promise<Survey> {
+    const [interfaces, addresses, routed, localRoutes, IPv4, IPv6] = await Promise.all([
+      listInterfaces(),
+      listAddresses(),
+      listRoutedAddresses(),
+      listLocalRoutes(),
+      hasDefaultRoute('IPv4'),
+      hasDefaultRoute('IPv6'),
+      ...Object.entries(this.#nodeMaps).map(async ([name, map]) => {
+        if (await map.read()) findings.repaired('node-map', name);
+      }),
+    ]);
+    const others = routed.filter((address) => !Object.values(STAND_INS).includes(address));
+    const network = new Network(interfaces, addresses, others);
+    return {
+      view: { config: this.#config, facts, network },
+      localRoutes,
+      defaultRoutes: { IPv4, IPv6 },
+    };
   }
 
   /** Returns what is left to write once the hooks are in place. */
-  async #describe(
-    view: NodeView,
-    { nat, findings }: Description,
+  #describe(
+    { view, defaultRoutes }: Survey,
+    { nat }: Description,
     xdpHooks: readonly Hook[],
     standIns: Partial<Record<Family, Address>>,
-  ): Promise<() => Promise<void>> {
+  ): () => void {
     const hasXdp = (index: number): boolean =>
       xdpHooks.some((hook) => hook.target === index && this.#attachments.has(hook));
-    const { addresses, devices, macs, settings, subnets, tcpTimeouts } = this.#nodeMaps;
-    const write = async <K, V>(
-      name: string,
-      to: NodeMap<K, V>,
-      entries: Entry<K, V>[],
-    ): Promise<void> => {
-      if (await to.converge(entries)) findings.repaired('node-map', name);
-    };
-
-    const defaultRoutes = {
-      IPv4: await hasDefaultRoute('IPv4'),
-      IPv6: await hasDefaultRoute('IPv6'),
-    };
+    const maps = this.#nodeMaps;
     const timeouts = readTimeouts(this.#config.flowTimeouts);
-    await write('tcp_timeouts', tcpTimeouts, [{ key: 0, value: timeouts }]);
-    await write('macs', macs, macEntries(view));
-    await write('subnets', subnets, subnetEntries(view));
-    await write('addresses', addresses, addressEntries(view));
-    await write('devices', devices, deviceEntries(view, hasXdp));
-    const writeSettings = (draining: boolean): Promise<void> => {
+    maps.tcp_timeouts.write([{ key: 0, value: timeouts }]);
+    maps.macs.write(macEntries(view));
+    maps.subnets.write(subnetEntries(view));
+    maps.addresses.write(addressEntries(view));
+    maps.devices.write(deviceEntries(view, hasXdp));
+    const writeSettings = (draining: boolean): void => {
       const value = settingsOf(view, {
         netns: this.#netns,
         standIns,
@@ -128,15 +140,15 @@ export class Follower {
         timeouts,
         defaultRoutes,
       });
-      return write('settings', settings, [{ key: 0, value }]);
+      maps.settings.write([{ key: 0, value }]);
     };
     // No flow may open while the device that its replies arrive on could still lack its hook.
     const isPartlyAttached =
       this.#attachments.isEmpty || hasFlag(this.#settings, SettingsFlags.DRAINING);
-    await writeSettings(isPartlyAttached);
-    return async () => {
-      if (isPartlyAttached) await writeSettings(false);
-      if (xdpHooks.length > 0) await write('devices', devices, deviceEntries(view, hasXdp));
+    writeSettings(isPartlyAttached);
+    return () => {
+      if (isPartlyAttached) writeSettings(false);
+      if (xdpHooks.length > 0) maps.devices.write(deviceEntries(view, hasXdp));
     };
   }
 }

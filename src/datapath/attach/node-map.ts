@@ -8,23 +8,29 @@ type Content = Map<string, string>;
 /** Keeps a small table equal to a list of entries, writing only what differs. */
 export class NodeMap<K, V> {
   readonly #table: Table<K, V>;
-  #written: Content | undefined;
+  /** What the table held when it was last read or written. */
+  #known: Content | undefined;
 
   constructor(table: Table<K, V>) {
     this.#table = table;
   }
 
   /** Returns whether someone else had changed the table since the last call. */
-  async converge(entries: readonly Entry<K, V>[]): Promise<boolean> {
-    const wanted: Content = new Map(this.#split(packEntries(this.#table.layout, entries)));
+  async read(): Promise<boolean> {
     const found: Content = new Map();
     for await (const batch of this.#table.map.batches()) {
       for (const [key, value] of this.#split(batch)) found.set(key, value);
     }
-    const before = this.#written;
-    const drifted = before && (before.size !== found.size || differing(before, found).length > 0);
+    const before = this.#known ?? found;
+    this.#known = found;
+    return before.size !== found.size || differing(before, found).length > 0;
+  }
 
-    this.#written = undefined;
+  /** Call `read` first. */
+  write(entries: readonly Entry<K, V>[]): void {
+    const wanted: Content = new Map(this.#split(packEntries(this.#table.layout, entries)));
+    const found = this.#known ?? new Map<string, string>();
+    this.#known = undefined;
     const writes = differing(wanted, found);
     const extra = [...found.keys()].filter((key) => !wanted.has(key));
     if (extra.length > 0) this.#table.map.delete(join(extra));
@@ -32,8 +38,7 @@ export class NodeMap<K, V> {
       const [keys, values] = [writes.map(([key]) => key), writes.map(([, value]) => value)];
       this.#table.map.update({ keys: join(keys), values: join(values) });
     }
-    this.#written = wanted;
-    return drifted ?? false;
+    this.#known = wanted;
   }
 
   #split({ keys, values }: Batch): [string, string][] {

@@ -4,7 +4,12 @@ import { isDeepStrictEqual } from 'node:util';
 import { STAND_INS } from '../../model/frontends.ts';
 import { type Address, FAMILIES, type Family } from '../../net/address.ts';
 import { acceptLocalSources } from '../netlink/interfaces.ts';
-import { deleteLocalRoute, listLocalRoutes, setLocalRoute } from '../netlink/routes.ts';
+import {
+  deleteLocalRoute,
+  listLocalRoutes,
+  type LocalRoute,
+  setLocalRoute,
+} from '../netlink/routes.ts';
 import type { Findings } from './findings.ts';
 import { LOOPBACK_INDEX } from './network.ts';
 import { nodeAddress, type NodeView } from './node-entries.ts';
@@ -17,8 +22,11 @@ export class StandInRoutes {
   readonly #sources = new Map<Family, Address>();
 
   /** Returns the stand-ins that have a route. */
-  async converge(view: NodeView, findings: Findings): Promise<Partial<Record<Family, Address>>> {
-    const routes = await listLocalRoutes();
+  async converge(
+    view: NodeView,
+    routes: readonly LocalRoute[],
+    findings: Findings,
+  ): Promise<Partial<Record<Family, Address>>> {
     for (const family of FAMILIES) {
       const [destination, source] = [STAND_INS[family], nodeAddress(view, family)];
       const found = routes.find((route) => route.destination === destination);

@@ -141,7 +141,8 @@ export class FastPath {
         key: { ifindex },
         value: { flags },
       }));
-      await this.#devices.converge(entries);
+      await this.#devices.read();
+      this.#devices.write(entries);
       this.#plan = plan;
     }
     if (events !== this.#events) return;
