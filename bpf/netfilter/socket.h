@@ -34,10 +34,23 @@ SUBPROGRAM int find_node_frontend(struct bpf_sock_addr *call, struct request *re
   return find_frontend(tuple, ORIGIN_NODE, &request->frontend);
 }
 
+// Under affinity the fallback keeps one backend, which does unless BPF has given the client
+// another.
+INLINE bool fallback_chooses_as_well(struct request *request) {
+  const struct backend_set *set = &request->set;
+  return set->scheduler == SCHEDULER_RANDOM && !set->schedule_length && !set->watched &&
+         (request->affinity_seconds ? !recall_backend(request) : set->count <= FALLBACK_BACKENDS);
+}
+
 SUBPROGRAM int tag_socket(struct bpf_sock_addr *call, struct request *request) {
   if (!request)
     return SOCKET_AS_IS;
-  enum choice choice = choose_backend(request, find_node_frontend(call, request));
+  enum reading found = find_node_frontend(call, request);
+  // Some sockets can only take the fallback, and all must share their session.
+  if (found == READ_WHOLE && apply_policy(request) == CHOICE_MADE && request->affinity_seconds &&
+      fallback_chooses_as_well(request))
+    return SOCKET_AS_IS;
+  enum choice choice = choose_backend(request, found);
   // A larger priority is a class that the application chose.
   __u32 band = call->sk->priority;
   if (choice == CHOICE_MADE && band <= TAG_BAND_MASK) {
@@ -57,11 +70,7 @@ SUBPROGRAM int tag_socket(struct bpf_sock_addr *call, struct request *request) {
 // A tag that sendmsg() sets comes too late for its own datagram. So it is left to the fallback if
 // that would choose just as well, and is otherwise translated in the socket.
 INLINE bool fallback_will_do(struct request *request) {
-  if (apply_policy(request) != CHOICE_MADE)
-    return true;
-  const struct backend_set *set = &request->set;
-  return set->scheduler == SCHEDULER_RANDOM && !set->schedule_length && !set->watched &&
-         !request->affinity_seconds && set->count <= FALLBACK_BACKENDS;
+  return apply_policy(request) != CHOICE_MADE || fallback_chooses_as_well(request);
 }
 
 INLINE bool is_connected_to(const struct bpf_sock *socket, const struct tuple *tuple) {

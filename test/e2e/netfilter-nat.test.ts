@@ -91,6 +91,41 @@ test('BPF still selects: schedulers and affinity hold for pods and for the node'
   }
 });
 
+test("all of the node's sockets share a session, which outlasts new backends and restarts", async () => {
+  const more = await Promise.all(['three', 'four'].map((name) => lab.addPod(name, lab.nodes[1])));
+  const services = [];
+  for (let i = 0; i < 6; i++) {
+    services.push(
+      await lab.expose(`session-${i}`, { backends: [one, two], sessionAffinity: 'ClientIP' }),
+    );
+  }
+  const sessions = async () => {
+    const all = [];
+    for (const service of services) {
+      const reached = new Set();
+      for (const localAddress of [undefined, node.address.IPv4]) {
+        for (const [protocol, unconnected] of [['TCP'], ['UDP'], ['UDP', true]]) {
+          const options = { localAddress, unconnected };
+          reached.add((await node.probe(service.clusterIP(protocol), options)).backend);
+        }
+      }
+      all.push([...reached].join(' and '));
+    }
+    return all;
+  };
+  const first = await sessions();
+  for (const session of first) assert.match(session, /^(one|two)$/);
+
+  for (const service of services) await service.update({ backends: [...more, one, two] });
+  assert.deepEqual(await sessions(), first);
+  await agent.restart();
+  await lab.synced();
+  assert.deepEqual(await sessions(), first);
+
+  for (const service of services) await service.update({ backends: more });
+  for (const session of await sessions()) assert.match(session, /^(three|four)$/);
+});
+
 test('a packet that has lost its tag is served, within the source ranges', async (t) => {
   const guarded = await lab.expose('guarded', {
     backends: [one, two],

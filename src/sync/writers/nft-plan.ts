@@ -26,7 +26,7 @@ interface Target {
   readonly port: number;
 }
 
-/** A backend, or one of `FALLBACK_TARGETS`, with the id in its tag. */
+/** A backend, one of `FALLBACK_TARGETS` or a `sessionMarker`, with the id in its tag. */
 export interface Tagged extends Target {
   readonly tagId: number;
 }
@@ -61,6 +61,11 @@ const FALLBACK_TARGETS: Readonly<Record<Scope, Target>> = {
   Local: { address: '::', port: 2 },
 };
 
+/** Filed among the tags, which are pinned, so that the node's session outlives the agent. */
+function sessionMarker({ address }: Target): Target {
+  return { address, port: 0 };
+}
+
 export function tagOf(tagId: number): number {
   return TagBits.PREFIX + tagId * (TagBits.BAND_MASK + 1);
 }
@@ -93,6 +98,7 @@ export function planNatPort(
     return entry;
   };
 
+  const nodeScope = record.internalLocal ? 'Local' : 'Cluster';
   const fallbacks: Partial<Record<Scope, Fallback>> = {};
   for (const scope of SCOPES) {
     const backends = backendsOf(cache, id, record, scope)
@@ -100,7 +106,12 @@ export function planNatPort(
       .map(tag);
     if (backends.length === 0) continue;
     const { tagId } = tag(FALLBACK_TARGETS[scope]);
-    fallbacks[scope] = { tagId, backends: fallbackAmong([...new Set(backends)], record, node) };
+    const all = [...new Set(backends)];
+    const hasSession = record.affinitySeconds > 0 && scope === nodeScope;
+    const kept = hasSession ? all.filter((each) => earlier.has(nameOf(sessionMarker(each)))) : [];
+    const chosen = fallbackAmong(kept.length > 0 ? kept : all, record, node);
+    if (hasSession) chosen.map(sessionMarker).forEach(tag);
+    fallbacks[scope] = { tagId, backends: chosen };
   }
   const ranges = rangesOf(cache, id);
   return { family, node, record, frontends, ranges, tagged: [...tagged.values()], fallbacks };
@@ -109,7 +120,7 @@ export function planNatPort(
 /** The elements that give these tags their meaning. */
 export function tagElements(family: Family, tagged: readonly Tagged[]): NatElement[] {
   return tagged
-    .filter(({ address }) => address !== FALLBACK_TARGETS.Cluster.address)
+    .filter(({ address, port }) => address !== FALLBACK_TARGETS.Cluster.address && port !== 0)
     .map((each) => backendElement(family, tagOf(each.tagId), each));
 }
 
@@ -165,7 +176,7 @@ function backendElement(family: Family, tag: number, { address, port }: Target):
   return { set: SETS[family].backends, key: tagField(tag), value: backendField(address, port) };
 }
 
-/** By rendezvous hashing, so the choice needs no memory and seldom changes with the set. */
+/** By rendezvous hashing, so that the choice seldom changes with the set. */
 function fallbackAmong(backends: Target[], record: PortRecord, { seed }: NatNode): Target[] {
   // The only way for rules to keep a client with one backend is to know no other.
   const isSticky = record.affinitySeconds > 0 || record.balancing?.algorithm === 'source-hash';

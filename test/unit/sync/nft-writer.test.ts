@@ -28,7 +28,7 @@ class Kernel {
     if (this.writesLeft-- <= 0) throw new Error('killed');
     change();
     for (const { key, value } of this.tags.values()) {
-      if (key.address === '::') continue;
+      if (key.address === '::' || key.port === 0) continue;
       const backends = this.sets.get(SETS[familyOf(key.address)].backends);
       assert.equal(backends.get(tagField(value.priority)), backendField(key.address, key.port));
     }
