@@ -245,7 +245,8 @@ struct device {
   __s32 peer_netns;
 };
 
-// `prefix_length` counts the 32 bits of the ifindex, then bits of the 16-byte address.
+// `prefix_length` counts the 32 bits of the ifindex, then bits of the 16-byte address. Under
+// ifindex 0 are the subnets of every device.
 struct subnet_key {
   __u32 prefix_length;
   __u32 ifindex;

@@ -5,8 +5,15 @@
 #include "eligible.h"
 #include "steering.h"
 
+INLINE bool is_neighbour(const struct address *address) {
+  struct subnet_key key = {8 * (sizeof(key.ifindex) + sizeof(key.address)), 0, *address};
+  return bpf_map_lookup_elem(&subnets, &key) && !is_node_address(address);
+}
+
+// A packet to a neighbour waits for ARP, which nobody answers on the node that announces it.
 INLINE bool node_packets_meet_hook(const struct address *frontend) {
-  return is_enabled(is_ipv4(frontend) ? SETTINGS_NODE_PACKETS_IPV4 : SETTINGS_NODE_PACKETS_IPV6);
+  return is_enabled(is_ipv4(frontend) ? SETTINGS_NODE_PACKETS_IPV4 : SETTINGS_NODE_PACKETS_IPV6) &&
+         !is_neighbour(frontend);
 }
 
 // If they do not, the socket is connected to the stand-in address, which is routed to loopback.
@@ -45,7 +52,8 @@ SUBPROGRAM int steer_connect(struct bpf_sock_addr *call, struct request *request
 
   // The kernel ties a connected UDP socket to its peer for good; on the packet path, each datagram
   // can still be moved to a live backend.
-  bool prefers_packets = call->protocol == PROTOCOL_UDP && request->origin == ORIGIN_NODE;
+  bool prefers_packets = request->requester == BY_PACKET ||
+                         (call->protocol == PROTOCOL_UDP && request->origin == ORIGIN_NODE);
   enum socket_verdict verdict = prefers_packets ? SOCKET_AS_IS : connect_to_backend(request, found);
   bool stands_in =
       verdict == SOCKET_AS_IS && needs_stand_in(call, request) && use_stand_in(request);

@@ -81,7 +81,7 @@ SUBPROGRAM int steer_datagram(struct bpf_sock_addr *call, struct request *reques
   }
 
   enum reading found = find_socket_frontend(call, request);
-  if (found == READ_ABSENT) {
+  if (found == READ_ABSENT || request->requester == BY_PACKET) {
     note_direct_peer(call, &asked);
     return SOCKET_AS_IS;
   }

@@ -49,23 +49,15 @@ INLINE struct address bound_address(const struct bpf_sock *socket,
 }
 
 // Two sockets on one port could not both be connected to one backend, or to the stand-in.
-INLINE bool may_share_port(struct bpf_sock_addr *call) {
+INLINE bool may_share_port(struct bpf_sock_addr *call, enum requester requester) {
   enum { SOL_SOCKET = 1, SO_REUSEADDR = 2, SO_REUSEPORT = 15 };
   int address = 0, port = 0;
-  if (!call->sk->src_port)
+  if (!call->sk->src_port || requester == BY_SOCKET_ALONE)
     return false;
   bpf_getsockopt(call, SOL_SOCKET, SO_REUSEADDR, &address, sizeof(address));
   bpf_getsockopt(call, SOL_SOCKET, SO_REUSEPORT, &port, sizeof(port));
-  return address || port;
-}
-
-// Only the packet path can give a socket another source, should the one that it chose not do: the
-// backend may have no route to that address.
-INLINE bool chose_its_source(struct bpf_sock_addr *call, const struct request *request) {
-  struct address bound = bound_address(call->sk, &request->tuple.destination);
-  if (request->origin == ORIGIN_NODE ? !is_unspecified(&bound) : is_loopback(&bound))
-    return true;
-  return request->requester != BY_SOCKET_ALONE && may_share_port(call);
+  // Runtimes set SO_REUSEADDR on any TCP socket that they bind, and its stand-in is a last resort.
+  return port || (address && !(call->protocol == PROTOCOL_TCP && requester == BY_PACKET));
 }
 
 // A namespace that serves the frontend's address itself, such as a nested cluster's, is no pod.
@@ -107,7 +99,14 @@ SUBPROGRAM int find_socket_frontend(struct bpf_sock_addr *call, struct request *
   }
 
   enum reading found = find_frontend(tuple, request->origin, &request->frontend);
-  if (found == READ_ABSENT || is_draining() || chose_its_source(call, request))
+  if (found == READ_ABSENT || is_draining())
+    return READ_ABSENT;
+  struct address bound = bound_address(call->sk, &tuple->destination);
+  // Only the packet path can give a socket another source, should the one that it chose not do:
+  // the backend may have no route to that address.
+  if (request->origin == ORIGIN_NODE && !is_unspecified(&bound))
+    request->requester = BY_PACKET;
+  if (is_loopback(&bound) || may_share_port(call, request->requester))
     return READ_ABSENT;
   if (request->requester == BY_SOCKET_ALONE && has_own_listener(call, tuple))
     return READ_ABSENT;

@@ -61,7 +61,7 @@ test("a new UDP flow is served if kube-proxy gives it one of BPF NAT's ports", a
 
 test('sockets on the stand-in address go on, or are told that they cannot', async (t) => {
   const { node, web, holdfast } = await addNode(t);
-  // As early in a boot: only a node with no default route uses the stand-in.
+  // As early in a boot. A ClusterIP needs the stand-in only with no default route.
   await node.ip('route delete default');
   await holdfast.restart();
   const { address, port } = web.clusterIP('UDP');

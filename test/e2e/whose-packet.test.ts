@@ -159,6 +159,16 @@ test('a node with no default route reaches Services all the same', async (t) => 
   );
 });
 
+test('the node reaches a balancer’s address on its own subnet, though nobody answers ARP', async () => {
+  const vip = hostIn(LAN, 201);
+  await lab.expose('announced', { backends: [backends.remote], ingress: Object.values(vip) });
+  await checkEach(FLAVOURS, async ({ protocol, family }) => {
+    const target = { ...web.loadBalancer(protocol), address: vip[family] };
+    for (const options of [{}, { unconnected: true }, { localAddress: node.address[family] }])
+      assertResult(await node.probe(target, options), 'remote');
+  });
+});
+
 test('with the agent down, a new namespace keeps a Service’s address that it has itself', async () => {
   await node.holdfast.stop();
   const target = web.clusterIP();

@@ -110,6 +110,11 @@ export class Network {
     return best?.address ?? node;
   }
 
+  /** The addresses that give the node neighbours, on any device. */
+  get onSubnets(): InterfaceAddress[] {
+    return [...this.#sources.values()].flat().filter(isOnSubnet);
+  }
+
   /** The best address on each of the device's subnets, in a family where it has several. */
   subnetsOf(device: Interface): InterfaceAddress[] {
     return FAMILIES.flatMap((family) => {

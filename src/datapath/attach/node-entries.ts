@@ -21,7 +21,7 @@ import {
   type Subnet,
   type SubnetKey,
 } from '../maps/layout.gen.ts';
-import { type Interface, type Network, networkOf } from './network.ts';
+import { type InterfaceAddress, type Interface, type Network, networkOf } from './network.ts';
 import type { Timeouts } from './timeouts.ts';
 
 /** What the Node object says. Both lists are empty if there is none. */
@@ -84,14 +84,20 @@ export function addressEntries(view: NodeView): Entry<Address, LocalAddress>[] {
 
 export function subnetEntries({ network }: NodeView): Entry<SubnetKey, Subnet>[] {
   const IFINDEX_BITS = 32;
-  return network.interfaces.flatMap((device) =>
-    network.subnetsOf(device).map((each) => {
+  const ANY_DEVICE = 0;
+  const entriesOf = (ifindex: number, addresses: InterfaceAddress[]): Entry<SubnetKey, Subnet>[] =>
+    addresses.map((each) => {
       const subnet = networkOf(each);
       const prefixLength = IFINDEX_BITS + wideLengthOf(subnet);
-      const key = { prefixLength, ifindex: device.index, address: subnet.address };
-      return { key, value: { source: each.address } };
-    }),
-  );
+      return {
+        key: { prefixLength, ifindex, address: subnet.address },
+        value: { source: each.address },
+      };
+    });
+  return [
+    ...entriesOf(ANY_DEVICE, network.onSubnets),
+    ...network.interfaces.flatMap((device) => entriesOf(device.index, network.subnetsOf(device))),
+  ];
 }
 
 export function macEntries({ network }: NodeView): Entry<MacKey, Present>[] {
