@@ -2,8 +2,9 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { startDraining } from '../../src/datapath/loader/remove.ts';
+import { hostIn, LAN } from '../lab/addresses.ts';
 import { withPins } from '../lab/agent.ts';
-import { ROUTER_ADDRESS, SERVER_PORT, waitFor } from '../lab/index.ts';
+import { FAMILIES, ROUTER_ADDRESS, SERVER_PORT, waitFor } from '../lab/index.ts';
 import { startKubeProxy } from '../lab/migration.ts';
 import { startScene, testHandBack, uninstall } from './hand-back/scene.ts';
 
@@ -84,4 +85,28 @@ test('sockets on the stand-in address go on, or are told that they cannot', asyn
   await client.waitForOutput(/busy remote .* again/);
   await client.waitForOutput(/unused failed/);
   assert.doesNotMatch(client.output(), /busy failed/);
+});
+
+test("the node's connections to a balancer's address on its own subnet are kept", async (t) => {
+  const { node, web, holdfast } = await addNode(t);
+  const vip = hostIn(LAN, 201);
+  await web.update({ ingress: Object.values(vip) });
+  const connections = await Promise.all(
+    FAMILIES.flatMap((family) => {
+      const target = (protocol) => ({ ...web.loadBalancer(protocol), address: vip[family] });
+      return [
+        node.connect(target('TCP'), { localAddress: node.address[family] }),
+        node.connect(target('UDP'), { unconnected: true }),
+      ];
+    }),
+  );
+  await startKubeProxy(node, 'nftables');
+  await holdfast.stop();
+
+  assert.equal((await uninstall(node)).connectionsCut, 0);
+  const answers = await Promise.all(connections.map((connection) => connection.request()));
+  assert.deepEqual(
+    answers.map((each) => each.backend ?? each),
+    connections.map(() => 'remote'),
+  );
 });
