@@ -114,7 +114,7 @@ test('a Service table grows', async () => {
   });
 
   const after = await settledSince(before);
-  assert.deepEqual(replacedMaps(before, after), ['backend_health', 'backends', 'traffic']);
+  assert.deepEqual(replacedMaps(before, after), ['backend_health', 'backends', 'tags', 'traffic']);
   assert.ok(after.maps.backends.maxEntries > before.maps.backends.maxEntries);
   await lab.delete(...big);
   await lab.synced();
