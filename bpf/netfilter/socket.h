@@ -34,8 +34,8 @@ SUBPROGRAM int find_node_frontend(struct bpf_sock_addr *call, struct request *re
   return find_frontend(tuple, ORIGIN_NODE, &request->frontend);
 }
 
-// Under affinity the fallback keeps one backend, which does unless BPF has given the client
-// another.
+// Under affinity the fallback always picks the same backend. That is good enough, unless BPF
+// already holds a session for this client.
 INLINE bool fallback_chooses_as_well(struct request *request) {
   const struct backend_set *set = &request->set;
   return set->scheduler == SCHEDULER_RANDOM && !set->schedule_length && !set->watched &&

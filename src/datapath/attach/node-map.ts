@@ -15,7 +15,7 @@ export class NodeMap<K, V> {
     this.#table = table;
   }
 
-  /** Returns whether someone else had changed the table since the last call. */
+  /** Returns whether someone else had changed the table since the last `read` or `write`. */
   async read(): Promise<boolean> {
     const found: Content = new Map();
     for await (const batch of this.#table.map.batches()) {
