@@ -11,11 +11,14 @@
 // kube-proxy opens its ports before it has written its rules.
 #define START_UP_TIME (10 * SECOND)
 
+enum { YIELDS = 1 };
+
 struct failover_state {
-  instant checked_at;
+  // When kube-proxy was last looked for, with YIELDS as the lowest bit. It is one word, so that no
+  // CPU finds a new time beside an old answer.
+  __u64 last_check;
   // When kube-proxy was last looked for and not found.
   instant absent_at;
-  __u64 is_yielding;
 };
 
 MAP(failover_state, ARRAY, __u32, struct failover_state, 1, 0);
@@ -23,7 +26,7 @@ MAP(failover_state, ARRAY, __u32, struct failover_state, 1, 0);
 // Known flows go on, and new ones are left to another proxy.
 INLINE bool is_draining(void) {
   const struct failover_state *state = array_element(&failover_state, 0);
-  return is_enabled(SETTINGS_DRAINING) || (state && state->is_yielding);
+  return is_enabled(SETTINGS_DRAINING) || (state && (state->last_check & YIELDS));
 }
 
 static __noinline bool is_listening(void *context, const struct listener *listener) {
@@ -60,17 +63,17 @@ INLINE void check_failover(void *context) {
   if (!known || !state)
     return;
   if (!known->up_to_date_at || !older_than(known->up_to_date_at, STALE_AFTER)) {
-    if (state->is_yielding)
-      state->is_yielding = false;
+    if (state->last_check)
+      state->last_check = 0;
     return;
   }
-  if (!older_than(state->checked_at, RECHECK_AFTER))
+  if (!older_than(state->last_check, RECHECK_AFTER))
     return;
 
-  state->checked_at = now();
+  instant checked_at = now();
   bool agent_lives = is_listening(context, &known->agent);
   if (!has_other_listener(context, known->healthz, agent_lives) ||
       !has_other_listener(context, known->metrics, agent_lives))
-    state->absent_at = state->checked_at;
-  state->is_yielding = older_than(state->absent_at, START_UP_TIME);
+    state->absent_at = checked_at;
+  state->last_check = (checked_at & ~(__u64)YIELDS) | older_than(state->absent_at, START_UP_TIME);
 }
