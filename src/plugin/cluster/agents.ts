@@ -1,6 +1,7 @@
 // The agents' pods, and the `holdfast` command inside them.
 import type { V1Node, V1Pod } from '@kubernetes/client-node';
 import { HoldfastError } from '../../errors.ts';
+import { allInOrder } from '../in-order.ts';
 import type { Api } from './api.ts';
 import { type Container, exec, type ExecOptions } from './exec.ts';
 
@@ -27,7 +28,7 @@ export class Agents {
 
   /** The nodes that match, each with its agent if it has one. */
   async byNode(labelSelector?: string): Promise<{ node: V1Node; agent: Agent | undefined }[]> {
-    const [nodes, agents] = await Promise.all([
+    const [nodes, agents] = await allInOrder([
       this.#api.list<V1Node>('nodes', { labelSelector, metadataOnly: true }),
       this.#find(),
     ]);

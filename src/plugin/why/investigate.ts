@@ -8,6 +8,7 @@ import { HoldfastError, messageOf } from '../../errors.ts';
 import { type Address, familyOf } from '../../net/address.ts';
 import type { Agent } from '../cluster/agents.ts';
 import type { Api } from '../cluster/api.ts';
+import { allInOrder } from '../in-order.ts';
 import type { ClientName, ServiceName } from '../names.ts';
 import { showProgress } from '../progress.ts';
 import type { AgentStatus } from '../rollout.ts';
@@ -94,7 +95,7 @@ async function readObjects(
   question: Question,
 ): Promise<Attempt | Conclusion> {
   const { namespace, name, port } = question.service;
-  const [client, service, slices] = await Promise.all([
+  const [client, service, slices] = await allInOrder([
     findClient(api, question.client),
     api.get<V1Service>('services', name, namespace),
     api.list<V1EndpointSlice>('endpointslices', {

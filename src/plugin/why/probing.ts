@@ -5,6 +5,7 @@ import { messageOf } from '../../errors.ts';
 import type { Address } from '../../net/address.ts';
 import type { Agents } from '../cluster/agents.ts';
 import type { Api } from '../cluster/api.ts';
+import { allInOrder } from '../in-order.ts';
 import { type Endpoint, formatAddress, isSameAddress } from './endpoints.ts';
 import type { Conclusion, Findings } from './findings.ts';
 import { follow, type Followed, type Probe } from './follow.ts';
@@ -153,14 +154,14 @@ async function findDenials(
     if (namespace === undefined || pod?.spec?.hostNetwork) {
       return [{ address, pod: undefined, namespaceLabels: {} }, []];
     }
-    const [object, policies] = await Promise.all([
+    const [object, policies] = await allInOrder([
       api.get<V1Namespace>('namespaces', namespace),
       api.list<V1NetworkPolicy>('networkpolicies', { namespace }),
     ]);
     return [{ address, pod, namespaceLabels: object?.metadata?.labels ?? {} }, policies];
   };
   try {
-    const [[client, out], [server, into]] = await Promise.all([read(sender), read(backend)]);
+    const [[client, out], [server, into]] = await allInOrder([read(sender), read(backend)]);
     const connection = { client, backend: server, protocol, port: backend.port };
     return {
       egress: denyingPolicies(out, 'Egress', connection),
