@@ -1,6 +1,6 @@
 // The test client: one socket, on which requests are made one after another and never repeated.
 import { randomBytes } from 'node:crypto';
-import { createSocket } from 'node:dgram';
+import type { RemoteInfo, Socket } from 'node:dgram';
 import { connect, isIPv6 } from 'node:net';
 import { createInterface } from 'node:readline';
 import { parseAddress } from '../../../src/net/address.ts';
@@ -12,6 +12,7 @@ import type {
   Target,
   Verdict,
 } from './types.ts';
+import { bindUdp } from './udp-ports.ts';
 
 const DEFAULT_TIMEOUT_MS = 10_000;
 const ID_LENGTH = 16;
@@ -96,31 +97,32 @@ export class Client {
   }
 
   #openUdp({ address, port }: Target, options: SocketOptions): Wire {
-    const socket = createSocket(isIPv6(address) ? 'udp6' : 'udp4');
-    socket.on('error', (error) => this.#fail(outcomeOf(error), false));
-    socket.on('message', (message, peer) => {
+    const receive = (message: Buffer, peer: RemoteInfo): void => {
       if (parseAddress(peer.address) === parseAddress(address) && peer.port === port) {
         this.#receive(message.toString());
       } else {
         this.#fail({ verdict: 'garbled', error: `reply from ${peer.address} ${peer.port}` }, false);
       }
-    });
-    const ready = new Promise<void>((resolve) => {
-      socket.bind(options.localPort, options.localAddress, () => {
-        if (options.unconnected) return resolve();
-        socket.connect(port, address, (error?: Error) => {
-          if (error) this.#fail(outcomeOf(error), true);
-          else resolve();
-        });
-      });
+    };
+    const fail = (error: NodeJS.ErrnoException): void => this.#fail(outcomeOf(error), true);
+    const bound = bindUdp(isIPv6(address) ? 'udp6' : 'udp4', options);
+    const ready = new Promise<Socket>((resolve) => {
+      bound.then((socket) => {
+        socket.on('error', (error) => this.#fail(outcomeOf(error), false)).on('message', receive);
+        if (options.unconnected) return resolve(socket);
+        socket.connect(port, address, (error?: Error) => (error ? fail(error) : resolve(socket)));
+      }, fail);
     });
     // Netfilter says EPERM both when it drops and when it rejects; only what follows tells which.
     const sent = (error: NodeJS.ErrnoException | null): void => {
       if (error && error.code !== 'EPERM') this.#fail(outcomeOf(error), false);
     };
-    const send = (line: string): void =>
+    const send = (socket: Socket, line: string): void =>
       options.unconnected ? socket.send(line, port, address, sent) : socket.send(line, sent);
-    return { send: (line) => void ready.then(() => send(line)), close: () => socket.close() };
+    return {
+      send: (line) => void ready.then((socket) => send(socket, line)),
+      close: () => void bound.then((socket) => socket.close(), fail),
+    };
   }
 }
 
