@@ -50,7 +50,7 @@ export function maglevTable(names: readonly string[], order: Uint16Array): Uint1
 }
 
 /** FNV-1a, then MurmurHash3's finaliser, since addresses differ only in their last characters. */
-function hash(text: string): number {
+export function hash(text: string): number {
   let state = 0x811c9dc5;
   for (let i = 0; i < text.length; i++) state = Math.imul(state ^ text.charCodeAt(i), 0x01000193);
   state = Math.imul(state ^ (state >>> 16), 0x85ebca6b);

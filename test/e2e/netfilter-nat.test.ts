@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { everyWay, metric, webWithClients, withoutLoss, withPins } from '../lab/agent.ts';
+import { answersTo, assertShares, freshSockets, weigh } from '../lab/balancing.ts';
 import { eventually, Lab, TRANSPORTS, udp, waitFor } from '../lab/index.ts';
 
 const NETFILTER = ['--nat=netfilter'];
@@ -88,6 +89,21 @@ test('BPF still selects: schedulers and affinity hold for pods and for the node'
       const targets = [sticky.clusterIP(protocol), sticky.loadBalancer(protocol)];
       assert.deepEqual(await reach(from, targets, { unconnected }), [backend]);
     }
+  }
+});
+
+test("weights hold for the node's bound sendto, which takes the fallback", async () => {
+  const weighted = await lab.expose('weighted');
+  const sockets = () => freshSockets(300, { localAddress: node.address.IPv4, unconnected: true });
+  for (const weights of [
+    { one: 1, two: 7 },
+    { one: 40, two: 10 },
+  ]) {
+    await weigh(lab, weighted, [
+      [one, weights.one],
+      [two, weights.two],
+    ]);
+    assertShares(await answersTo(node, weighted.clusterIP('UDP'), sockets()), weights);
   }
 });
 

@@ -12,12 +12,12 @@ import { allowLocalhostDnat, NatTable } from '../../datapath/netfilter/table.ts'
 import { messageOf } from '../../errors.ts';
 import { log } from '../../log.ts';
 import type { PortId } from '../../model/proxied-port.ts';
+import { hash } from '../../model/schedule-tables.ts';
 import type { MapCache } from '../map-cache.ts';
 import { type FrontendEntry, portIdIn } from '../plan/entries.ts';
 import type { Batch } from '../plan/plan.ts';
 import type { BpfMaps } from './bpf-maps.ts';
 import { NftWriter, type NodeState } from './nft-map.ts';
-import { hash } from './nft-plan.ts';
 import { deleteStaleUdpEntries } from './stale-udp.ts';
 import { Tags } from './tags.ts';
 

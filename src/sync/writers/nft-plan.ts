@@ -1,5 +1,5 @@
 // What the nftables table should hold for a port, given what the BPF maps hold. It has no effects.
-import { FALLBACK_BACKENDS, TagBits } from '../../datapath/maps/layout.gen.ts';
+import { TagBits } from '../../datapath/maps/layout.gen.ts';
 import {
   backendField,
   frontendField,
@@ -16,6 +16,7 @@ import { type Cidr, cidrContains } from '../../net/cidr.ts';
 import type { MapCache } from '../map-cache.ts';
 import { type FrontendEntry, isWhole, type PortRecord } from '../plan/entries.ts';
 import { backendsOf } from '../port-state.ts';
+import { stickySlot, weightedSlots } from './fallback.ts';
 
 export interface NatElement extends Element {
   readonly set: SetSpec;
@@ -99,17 +100,19 @@ export function planNatPort(
   };
 
   const nodeScope = record.internalLocal ? 'Local' : 'Cluster';
+  const isSticky = record.affinitySeconds > 0 || record.balancing?.algorithm === 'source-hash';
+  const slotsAmong = isSticky ? stickySlot : weightedSlots;
   const fallbacks: Partial<Record<Scope, Fallback>> = {};
   for (const scope of SCOPES) {
     const backends = backendsOf(cache, id, record, scope)
       .filter(({ address }) => familyOf(address) === family)
-      .map(tag);
+      .map((each) => [tag(each), each] as const);
     if (backends.length === 0) continue;
     const { tagId } = tag(FALLBACK_TARGETS[scope]);
-    const all = [...new Set(backends)];
+    const all = [...new Map(backends).values()];
     const hasSession = record.affinitySeconds > 0 && scope === nodeScope;
     const kept = hasSession ? all.filter((each) => earlier.has(nameOf(sessionMarker(each)))) : [];
-    const chosen = fallbackAmong(kept.length > 0 ? kept : all, record, node);
+    const chosen = slotsAmong(kept.length > 0 ? kept : all, node.seed).map(tag);
     if (hasSession) chosen.map(sessionMarker).forEach(tag);
     fallbacks[scope] = { tagId, backends: chosen };
   }
@@ -174,26 +177,6 @@ function isGuarded({ record }: NatPort, kind: FrontendKind): boolean {
 
 function backendElement(family: Family, tag: number, { address, port }: Target): NatElement {
   return { set: SETS[family].backends, key: tagField(tag), value: backendField(address, port) };
-}
-
-/** By rendezvous hashing, so that the choice seldom changes with the set. */
-function fallbackAmong(backends: Target[], record: PortRecord, { seed }: NatNode): Target[] {
-  // The only way for rules to keep a client with one backend is to know no other.
-  const isSticky = record.affinitySeconds > 0 || record.balancing?.algorithm === 'source-hash';
-  return backends
-    .map((backend) => ({ backend, rank: hash(backend.address, seed ^ backend.port) }))
-    .sort((a, b) => a.rank - b.rank)
-    .slice(0, isSticky ? 1 : FALLBACK_BACKENDS)
-    .map(({ backend }) => backend);
-}
-
-export function hash(text: string, seed = 0): number {
-  let sum = seed;
-  for (let i = 0; i < text.length; i++) {
-    sum = Math.imul(sum ^ text.charCodeAt(i), 0x9e3779b1);
-    sum ^= sum >>> 15;
-  }
-  return sum;
 }
 
 /**
