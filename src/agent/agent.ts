@@ -48,7 +48,11 @@ export class Agent {
   constructor(parts: AgentParts) {
     const { config, store, source, datapath, netfilter } = (this.parts = parts);
     this.#probe = new Probe(datapath, config.cgroupRoot);
-    this.nat = new NatChooser({ ...parts, datapath: netfilter });
+    this.nat = new NatChooser({
+      ...parts,
+      datapath: netfilter,
+      holdWrites: (until) => this.sync.reconciler.hold(until),
+    });
     this.sync = new Sync({
       ...parts,
       limit: config.maxTableEntries,

@@ -17,6 +17,8 @@ export interface NatChooserOptions {
   readonly store: ClusterStore;
   readonly source: Pick<Source, 'report'>;
   readonly registry: Registry;
+  /** No Service is programmed until `until` resolves. */
+  readonly holdWrites: (until: Promise<void>) => void;
   readonly datapath: {
     /** How new connections are translated just now. An adopted datapath keeps its mode. */
     readonly natMode: NatMode;
@@ -88,7 +90,11 @@ export class NatChooser {
     await this.#inspector.start(signal, datapath.natPortId);
     await this.#review();
 
-    this.#inspector.on('findings', () => void this.#review());
+    this.#inspector.on('findings', (cause) => {
+      const reviewed = this.#review();
+      // Or BPF NAT would serve the Service, past the rule that names it, until the switch has ended.
+      if (cause === 'service') this.#options.holdWrites(reviewed);
+    });
     const timer = setInterval(() => void this.#review(), REVIEW_MS).unref();
     signal.addEventListener('abort', () => clearInterval(timer));
   }

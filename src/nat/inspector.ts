@@ -23,7 +23,10 @@ const ENOUGH_MS = 100;
 
 export type Findings = Pick<Analysis, 'dependencies' | 'obstacles' | 'hasHostDnat'>;
 
-export class Inspector extends EventEmitter<{ findings: [] }> {
+/** What has changed: the node's rules, or a Service that has yet to be programmed. */
+type Cause = 'node' | 'service';
+
+export class Inspector extends EventEmitter<{ findings: [cause: Cause] }> {
   findings: Findings = { dependencies: [], obstacles: [], hasHostDnat: false };
   #accepts: AcceptKeeper | undefined;
   readonly #config: AgentConfig;
@@ -147,12 +150,12 @@ export class Inspector extends EventEmitter<{ findings: [] }> {
     analysis.add(service, this.#store.slicesOf(key));
     const count = ({ dependencies, obstacles, hasHostDnat }: Findings): number =>
       dependencies.length + obstacles.length + Number(hasHostDnat);
-    if (count(analysis) > count(this.findings)) this.#publish(analysis);
+    if (count(analysis) > count(this.findings)) this.#publish(analysis, 'service');
     if (analysis.dependencies.length > 0) analysis.narrow();
   }
 
-  #publish({ dependencies, obstacles, hasHostDnat }: Findings): void {
+  #publish({ dependencies, obstacles, hasHostDnat }: Findings, cause: Cause = 'node'): void {
     this.findings = { dependencies, obstacles, hasHostDnat };
-    this.emit('findings');
+    this.emit('findings', cause);
   }
 }

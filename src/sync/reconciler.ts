@@ -41,6 +41,7 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
   readonly warnings: Warnings;
   readonly healthChecks: HealthChecks;
   readonly #options: ReconcilerOptions;
+  readonly #holds = new Set<Promise<void>>();
   #dirty = new Set<WorkItem>();
   #due: 'nothing' | 'partial' | 'full' = 'full';
   #state: 'idle' | 'syncing' | 'stopped' = 'idle';
@@ -80,6 +81,12 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
     this.#dirty.add(item);
     if (this.#due === 'nothing') this.#due = 'partial';
     this.#wake();
+  }
+
+  /** Begins no transaction until `until` resolves. It must not reject. */
+  hold(until: Promise<void>): void {
+    this.#holds.add(until);
+    void until.then(() => this.#holds.delete(until));
   }
 
   stop(): void {
@@ -154,6 +161,7 @@ export class Reconciler extends EventEmitter<ReconcilerEvents> {
     for (let first = true; backlog.size > 0 || large.isPending; first = false) {
       const isIdle = backlog.size + this.#dirty.size === 0 && large.isWaiting;
       if (!first) await (isIdle ? sleep(GROWTH_POLL_MS) : nextTurn());
+      while (this.#holds.size > 0) await Promise.all(this.#holds);
       if (!this.mayWrite) break;
 
       const transaction = this.builder.begin();

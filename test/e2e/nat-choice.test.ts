@@ -85,18 +85,21 @@ test('with --nat=bpf the agent warns and stays ready, and doctor fails', async (
   assert.equal(existsSync(join(holdfast.stateDir, 'netfilter-nat')), false);
 });
 
-test('a rule applies to a Service that is created after it', async (t) => {
-  await startAfresh();
+test('a rule applies to a Service that is created after it, from its first packet', async (t) => {
   const rule = ['PREROUTING', '-t', 'raw', '-p', 'tcp', '--dport', '30777', '-j', 'DROP'];
   await node.run(['iptables-legacy', '-A', ...rule]);
   t.after(() => node.run(['iptables-legacy', '-D', ...rule]));
+  await startAfresh();
   assert.equal((await holdfast.nat()).mode, 'bpf');
 
+  const knocks = Array(8).fill(tcp(node.address.IPv4, 30777));
+  const load = await outsider.startLoad(knocks, { timeoutMs: 10, intervalMs: 0 });
   const closed = await lab.expose('closed', {
     backends: [pod],
     ports: [{ name: 'tcp', protocol: 'TCP', port: 80, nodePort: 30777 }],
   });
-  assert.equal(await verdictOf(tcp(node.address.IPv4, 30777)), 'dropped');
+  assert.deepEqual((await load.stop()).backends, {});
+  assert.equal(await verdictOf(knocks[0]), 'dropped');
   assert.match(
     (await holdfast.nat()).reasons[0],
     /^iptables-legacy raw PREROUTING, rule 1 .*NodePort 30777/,
