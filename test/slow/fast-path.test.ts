@@ -70,6 +70,32 @@ for (const nat of ['bpf', 'netfilter']) {
   });
 }
 
+describe('with tcpBeLiberal', () => {
+  const scene = useLab({ network: 'calico', flags: ['--conntrack-tcp-be-liberal'] });
+
+  test('every leg leaves the stack', () => checkEveryLeg(scene));
+
+  test('conntrack keeps a fast connection’s timeout, and sees its reset', async (t) => {
+    const { lab, nodes, client, far } = scene;
+    for (const node of nodes) {
+      const sysctl = ['sysctl', '-n', 'net.netfilter.nf_conntrack_tcp_be_liberal'];
+      assert.equal(Number(await node.run(sysctl)), 1);
+    }
+    await serveStreams(far);
+    const service = await lab.expose('streams', { backends: [far], targetPort: STREAM_PORT });
+    const stream = dialStream(t, client, service.clusterIP());
+    const entries = () => Promise.all(nodes.map((node) => conntrackEntry(node, stream.port)));
+    await speedUp(nodes, stream.talk);
+    await stream.run('download 20000000');
+    await sleep(1500);
+    for (const { state, seconds } of await entries()) {
+      assert.deepEqual([state, seconds > 86_000], ['ESTABLISHED', true]);
+    }
+    assert.equal(await stream.attempt('be-reset', 10_000), 'ECONNRESET');
+    for (const { state } of await entries()) assert.equal(state, 'CLOSE');
+  });
+});
+
 describe('on Calico’s VXLAN', () => {
   const scene = useLab({ network: 'calico-vxlan' });
   test('every leg leaves the stack', () => checkEveryLeg(scene, { outerOnStack: true }));
