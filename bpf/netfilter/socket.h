@@ -46,8 +46,9 @@ SUBPROGRAM int tag_socket(struct bpf_sock_addr *call, struct request *request) {
   if (!request)
     return SOCKET_AS_IS;
   enum reading found = find_node_frontend(call, request);
-  // Some sockets can only take the fallback, and all must share their session.
-  if (found == READ_WHOLE && apply_policy(request) == CHOICE_MADE && request->affinity_seconds &&
+  // A bound socket's sendto() can only take the fallback, and all UDP sockets must share a session.
+  if (call->protocol == PROTOCOL_UDP && found == READ_WHOLE &&
+      apply_policy(request) == CHOICE_MADE && request->affinity_seconds &&
       fallback_chooses_as_well(request))
     return SOCKET_AS_IS;
   enum choice choice = choose_backend(request, found);

@@ -118,14 +118,16 @@ test("all of the node's sockets share a session, which outlasts new backends and
   const sessions = async () => {
     const all = [];
     for (const service of services) {
-      const reached = new Set();
-      for (const localAddress of [undefined, node.address.IPv4]) {
-        for (const [protocol, unconnected] of [['TCP'], ['UDP'], ['UDP', true]]) {
-          const options = { localAddress, unconnected };
-          reached.add((await node.probe(service.clusterIP(protocol), options)).backend);
+      for (const protocol of TRANSPORTS) {
+        const reached = new Set();
+        for (const localAddress of [undefined, node.address.IPv4]) {
+          for (const unconnected of [false, true]) {
+            const options = { localAddress, unconnected };
+            reached.add((await node.probe(service.clusterIP(protocol), options)).backend);
+          }
         }
+        all.push([...reached].join(' and '));
       }
-      all.push([...reached].join(' and '));
     }
     return all;
   };
@@ -140,6 +142,21 @@ test("all of the node's sockets share a session, which outlasts new backends and
 
   for (const service of services) await service.update({ backends: more });
   for (const session of await sessions()) assert.match(session, /^(three|four)$/);
+});
+
+test("the node's TCP session ends after its timeout", async () => {
+  const brief = await lab.expose('brief', {
+    backends: [one, two],
+    sessionAffinity: 'ClientIP',
+    sessionAffinityConfig: { clientIP: { timeoutSeconds: 1 } },
+  });
+  const seen = new Set();
+  await waitFor(
+    'another backend',
+    async () => seen.add((await node.probe(brief.clusterIP())).backend).size > 1,
+    { intervalMs: 1100 },
+  );
+  assert.deepEqual(seen, new Set(['one', 'two']));
 });
 
 test('a packet that has lost its tag is served, within the source ranges', async (t) => {
