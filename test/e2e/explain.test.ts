@@ -5,7 +5,7 @@ import type { ExplainResponse } from '../../src/api/gen/holdfast/v1/status_pb.ts
 import { exposeTable, observe, setScene } from '../lab/differential/index.ts';
 import { type Case, caseOf } from '../lab/differential/scene.ts';
 import { DIALS } from '../lab/differential/table.ts';
-import { Lab } from '../lab/index.ts';
+import { IS_FULL, Lab } from '../lab/index.ts';
 
 const lab = await Lab.start({ source: 'manifests' });
 const scene = await setScene(lab);
@@ -76,7 +76,9 @@ async function assertForetold(t: TestContext, chosen: readonly Case[]) {
 
 test('explain foretells real traffic over the whole table', (t) => assertForetold(t, cases));
 
-for (const flags of [['--masquerade-all', '--nodeport-addresses=primary'], ['--cluster-cidr=']]) {
+const SETTINGS = [['--masquerade-all', '--nodeport-addresses=primary'], ['--cluster-cidr=']];
+
+for (const flags of IS_FULL ? SETTINGS : []) {
   test(`explain foretells real traffic with ${flags.join(' ')}`, async (t) => {
     await scene.node.useProxy('holdfast', flags);
     await assertForetold(

@@ -2,17 +2,20 @@
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { crossings, speedUp, talkOn } from '../lab/fast-path/index.ts';
-import { FAMILIES, Lab, TRANSPORTS } from '../lab/index.ts';
+import { FAMILIES, IS_FULL, Lab, TRANSPORTS } from '../lab/index.ts';
 
 // XDP leaves a packet to tc while its checksum is unfinished, as on a veth that offloads it.
-const PATHS = [
+const QUICK = [
   { name: 'by default', flags: [], source: 'api' },
-  { name: 'with checksums verified in software', flags: [], offloads: false },
   { name: 'without the fast path', flags: ['--short-cut=off'], fastPath: false },
   { name: 'with native XDP', flags: ['--xdp=native'], xdp: 'xdp', offloads: false },
+];
+const MORE = [
+  { name: 'with checksums verified in software', flags: [], offloads: false },
   { name: 'with generic XDP', flags: ['--xdp=generic'], xdp: 'xdpgeneric', offloads: false },
   { name: 'with XDP and unfinished checksums', flags: ['--xdp=generic'], xdp: 'xdpgeneric' },
 ];
+const PATHS = IS_FULL ? [...QUICK, ...MORE] : QUICK;
 
 const FLAVOURS = TRANSPORTS.flatMap((protocol) => FAMILIES.map((family) => [protocol, family]));
 /** Many segments for TCP, and a datagram that needs no fragments. */
