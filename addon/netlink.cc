@@ -1,5 +1,4 @@
 // Carries netlink messages. What is in them is the caller's business.
-#include <cstring>
 #include <mutex>
 
 #include <arpa/inet.h>
@@ -29,39 +28,30 @@ Descriptor openNetlink(int protocol, uint32_t groups) {
 }
 
 // Appends one datagram. Returns false, with errno set, if there is none.
-bool receive(int netlink, Bytes &bytes, int flags) {
+bool receive(int netlink, Bytes &bytes) {
   // The kernel sizes a dump's datagrams by the largest read so far, up to this.
   constexpr ssize_t roomy = 32768;
-  ssize_t size = TEMP_FAILURE_RETRY(recv(netlink, nullptr, 0, flags | MSG_PEEK | MSG_TRUNC));
+  ssize_t size = TEMP_FAILURE_RETRY(recv(netlink, nullptr, 0, MSG_DONTWAIT | MSG_PEEK | MSG_TRUNC));
   if (size < 0)
     return false;
   size_t offset = bytes.size();
   bytes.resize(offset + std::max(size, roomy));
-  size = recv(netlink, &bytes[offset], bytes.size() - offset, flags);
+  size = recv(netlink, &bytes[offset], bytes.size() - offset, MSG_DONTWAIT);
   bytes.resize(offset + NLMSG_ALIGN(std::max<ssize_t>(size, 0)));
   return size >= 0;
 }
 
-bool endsAnswer(const Bytes &answer, size_t offset) {
-  for (nlmsghdr header{}; offset + sizeof(header) <= answer.size();) {
-    std::memcpy(&header, &answer[offset], sizeof(header));
-    if (header.nlmsg_type == NLMSG_DONE || header.nlmsg_type == NLMSG_ERROR)
-      return true;
-    offset += NLMSG_ALIGN(std::max<size_t>(header.nlmsg_len, sizeof(header)));
-  }
-  return false;
-}
-
+// The kernel answers inside send(), and goes on with a dump inside each recv(). So the answer is
+// whole once nothing is waiting, and one that has no closing message cannot block the thread.
 Napi::Value netlinkRequest(Call call) {
   auto work = [protocol = toInt(call[0]), request = copyBytes(call[1])] {
     Descriptor netlink = openNetlink(protocol, 0);
     check(send(netlink.get(), request.data(), request.size(), 0), "write netlink");
     Bytes answer;
-    for (size_t offset = 0; !endsAnswer(answer, offset);) {
-      offset = answer.size();
-      if (!receive(netlink.get(), answer, 0))
-        throw SystemError{"read netlink", errno};
+    while (receive(netlink.get(), answer)) {
     }
+    if (errno != EAGAIN)
+      throw SystemError{"read netlink", errno};
     return answer;
   };
   return inBackground(call.Env(), std::move(work), toBuffer);
@@ -84,7 +74,7 @@ Napi::Value netlinkExchange(Call call) {
   auto request = viewBytes(call[1]);
   check(send(netlink, request.data(), request.size(), 0), "write netlink");
   Bytes answer;
-  while (receive(netlink, answer, MSG_DONTWAIT) || errno == ENOBUFS) {
+  while (receive(netlink, answer) || errno == ENOBUFS) {
   }
   return toBuffer(call.Env(), answer);
 }
@@ -95,7 +85,7 @@ public:
   void fill(int netlink) {
     std::lock_guard lock(mutex_);
     for (;;) {
-      bool received = receive(netlink, events_, MSG_DONTWAIT);
+      bool received = receive(netlink, events_);
       if (!received && errno != ENOBUFS)
         return;
       if (!received || events_.size() > socketBufferBytes) {

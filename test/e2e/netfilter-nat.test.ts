@@ -226,6 +226,15 @@ test('flow list and top show what netfilter translates', async () => {
     flows.map(({ frontend, backend, state }) => [frontend.address, backend.address, state]),
     held.map(() => [shown.clusterIPs.IPv4, two.address.IPv4, 'established']),
   );
+  const { first } = await outsider.connect(shown.nodePort(node));
+  const [masqueraded] = await json(
+    'flow',
+    'list',
+    `--address=${outsider.address.IPv4}`,
+    '--service=shown',
+  );
+  assert.deepEqual(masqueraded.seenAs, { address: first.source, port: first.sourcePort });
+
   const { stdout } = await agent.cli('top', '--count=1', '--interval=100ms', '--service=shown');
   assert.match(stdout, /shown/);
 });

@@ -124,7 +124,7 @@ interface Addon {
   /** Sends a whole IP packet, whatever its source. `destination` is a `struct sockaddr`. */
   sendPacket(packet: Buffer, destination: Buffer): void;
 
-  /** Sends one message, and returns all messages up to and including the one that ends the answer. */
+  /** Sends one message, on a socket and a thread of its own, and returns all that was answered. */
   netlinkRequest(protocol: number, message: Buffer): Promise<Buffer>;
   /** Events carry the `portId` of the socket whose request caused them. */
   netlinkOpen(protocol: number): { fd: number; portId: number };
