@@ -36,12 +36,15 @@ export async function* listUdpEntries(
   }
 }
 
-/** An entry that has gone or been replaced meanwhile is passed over. */
+/**
+ * An entry that has gone or been replaced meanwhile is passed over. Its id cannot tell: that is a hash
+ * of its place in memory and its original tuple, which a replacement often shares. The reply tuple can.
+ */
 export function deleteEntries(entries: readonly FoundEntry[]): void {
   if (entries.length === 0) return;
   const { fd } = addon.netlinkOpen(NETLINK_NETFILTER);
   try {
-    const requests = entries.map(({ original, id }) => deleteEntry(original, { id }));
+    const requests = entries.map(({ reply, id }) => deleteEntry(reply, { id }));
     addon.netlinkExchange(fd, Buffer.concat(requests));
   } finally {
     closeSync(fd);
