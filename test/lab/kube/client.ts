@@ -4,6 +4,9 @@ import { Agent, request } from 'node:https';
 import { text } from 'node:stream/consumers';
 import type { ApiObject } from './objects.ts';
 
+/** The server closes an idle connection after 90 s, which a request on it could race. */
+const IDLE_MS = 30_000;
+
 /** A small API client with an administrator's rights. */
 export class ApiClient {
   readonly #url: string;
@@ -13,7 +16,7 @@ export class ApiClient {
   constructor(url: string, ca: string, token: string) {
     this.#url = url;
     this.#token = token;
-    this.#agent = new Agent({ ca, keepAlive: true, maxSockets: 16 });
+    this.#agent = new Agent({ ca, keepAlive: true, maxSockets: 16, timeout: IDLE_MS });
   }
 
   /** Creates the object or makes it equal to this one, status included. Returns it as stored. */
