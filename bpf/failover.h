@@ -11,11 +11,11 @@
 // kube-proxy opens its ports before it has written its rules.
 #define START_UP_TIME (10 * SECOND)
 
-enum { YIELDS = 1 };
+enum { KUBE_PROXY_SERVES = 1 };
 
 struct failover_state {
-  // When kube-proxy was last looked for, with YIELDS as the lowest bit. It is one word, so that no
-  // CPU finds a new time beside an old answer.
+  // When kube-proxy was last looked for, with KUBE_PROXY_SERVES as the lowest bit. It is one word,
+  // so that no CPU finds a new time beside an old answer.
   __u64 last_check;
   // When kube-proxy was last looked for and not found.
   instant absent_at;
@@ -23,10 +23,16 @@ struct failover_state {
 
 MAP(failover_state, ARRAY, __u32, struct failover_state, 1, 0);
 
+INLINE bool are_tables_stale(void) {
+  const struct failover *known = array_element(&failover, 0);
+  return known && known->up_to_date_at && older_than(known->up_to_date_at, STALE_AFTER);
+}
+
 // Known flows go on, and new ones are left to another proxy.
 INLINE bool is_draining(void) {
   const struct failover_state *state = array_element(&failover_state, 0);
-  return is_enabled(SETTINGS_DRAINING) || (state && (state->last_check & YIELDS));
+  return is_enabled(SETTINGS_DRAINING) ||
+         (state && (state->last_check & KUBE_PROXY_SERVES) && are_tables_stale());
 }
 
 static __noinline bool is_listening(void *context, const struct listener *listener) {
@@ -57,17 +63,11 @@ INLINE bool has_other_listener(void *context, const struct listener candidates[2
 }
 
 // Call it before a connection may be opened. `context` must be in the node's network namespace.
+// A pod's socket is not, and goes by the last answer: so it looks even while the tables are fresh.
 INLINE void check_failover(void *context) {
   const struct failover *known = array_element(&failover, 0);
   struct failover_state *state = array_element(&failover_state, 0);
-  if (!known || !state)
-    return;
-  if (!known->up_to_date_at || !older_than(known->up_to_date_at, STALE_AFTER)) {
-    if (state->last_check)
-      state->last_check = 0;
-    return;
-  }
-  if (!older_than(state->last_check, RECHECK_AFTER))
+  if (!known || !state || !known->up_to_date_at || !older_than(state->last_check, RECHECK_AFTER))
     return;
 
   instant checked_at = now();
@@ -75,5 +75,6 @@ INLINE void check_failover(void *context) {
   if (!has_other_listener(context, known->healthz, agent_lives) ||
       !has_other_listener(context, known->metrics, agent_lives))
     state->absent_at = checked_at;
-  state->last_check = (checked_at & ~(__u64)YIELDS) | older_than(state->absent_at, START_UP_TIME);
+  state->last_check =
+      (checked_at & ~(__u64)KUBE_PROXY_SERVES) | older_than(state->absent_at, START_UP_TIME);
 }

@@ -40,9 +40,13 @@ test('stale tables yield to a live kube-proxy, and to nothing else', async () =>
   const goneAt = performance.now();
   await web.write({ backends: [next] });
 
-  await sleep(STALE_AFTER_MS / 2);
+  await sleep(STALE_AFTER_MS / 3);
+  // It has no hook, so it is served in its sockets, which cannot look for kube-proxy.
+  const newborn = await lab.addPod('newborn', bpf, { serve: false });
+  assert.deepEqual(await newborn.survey(web.clusterIP(), 1), ['old']);
   for (const node of lab.nodes) assert.deepEqual(await reached(node), ['old'], node.name);
   await sleep(goneAt + STALE_AFTER_MS + 500 - performance.now());
+  assert.deepEqual(await newborn.survey(web.clusterIP(), 1), ['next']);
   for (const node of [bpf, netfilter]) assert.deepEqual(await reached(node), ['next'], node.name);
   for (const node of [alone, frozen]) assert.deepEqual(await reached(node), ['old'], node.name);
   for (const connection of held) assert.deepEqual(await connection.request(), connection.first);
