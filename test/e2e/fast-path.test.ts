@@ -268,7 +268,7 @@ describe('on a routed network that drops invalid packets', () => {
     await nodes[0].ip('xfrm policy add src 203.0.113.1 dst 203.0.113.2 dir fwd action block');
     t.after(() => nodes[0].ip('xfrm policy flush'));
     await metric(nodes[0], 'holdfast_fast_path_packets_total');
-    assert.ok((await crossings([nodes[0]], talkOn(connection)))[0] >= 2);
+    assert.deepEqual(await crossings([nodes[0]], talkOn(connection)), [2]);
   });
 
   test('with the agent killed, a flow goes on, and conntrack stays right', async (t) => {
