@@ -31,6 +31,24 @@ async function fastConnection(t, { nodes, client }, target) {
   return connection;
 }
 
+/** For each size in bytes: a fast connection that falls idle is established, and a reset closes it. */
+async function checkConntrackAfterDownloads(t, { lab, nodes, client, far }, sizes) {
+  await serveStreams(far);
+  const service = await lab.expose('streams', { backends: [far], targetPort: STREAM_PORT });
+  for (const bytes of sizes) {
+    const stream = dialStream(t, client, service.clusterIP());
+    const entries = () => Promise.all(nodes.map((node) => conntrackEntry(node, stream.port)));
+    await speedUp(nodes, stream.talk);
+    await stream.run(`download ${bytes}`);
+    await sleep(1500);
+    for (const { state, seconds } of await entries()) {
+      assert.deepEqual([state, seconds > 86_000], ['ESTABLISHED', true]);
+    }
+    assert.equal(await stream.attempt('be-reset', 10_000), 'ECONNRESET');
+    for (const { state } of await entries()) assert.equal(state, 'CLOSE');
+  }
+}
+
 /** The agent handles events in order, so it has seen a change by the time it answers. */
 const caughtUp = (node) => metric(node, 'holdfast_fast_path_packets_total');
 
@@ -41,22 +59,9 @@ for (const nat of ['bpf', 'netfilter']) {
     test('every leg leaves the stack', () => checkEveryLeg(scene));
 
     test('after 2.5 and 5 GiB, an idle connection is established, and a reset closes it', async (t) => {
-      const { lab, nodes, client, far } = scene;
-      await serveStreams(far);
-      const service = await lab.expose('streams', { backends: [far], targetPort: STREAM_PORT });
       // After 2.5 GiB, conntrack takes the reset's sequence number to be in the past.
-      for (const gibibytes of nat === 'bpf' ? [2.5, 5] : [2.5]) {
-        const stream = dialStream(t, client, service.clusterIP());
-        const entries = () => Promise.all(nodes.map((node) => conntrackEntry(node, stream.port)));
-        await speedUp(nodes, stream.talk);
-        await stream.run(`download ${gibibytes * 2 ** 30}`);
-        await sleep(1500);
-        for (const { state, seconds } of await entries()) {
-          assert.deepEqual([state, seconds > 86_000], ['ESTABLISHED', true]);
-        }
-        assert.equal(await stream.attempt('be-reset', 10_000), 'ECONNRESET');
-        for (const { state } of await entries()) assert.equal(state, 'CLOSE');
-      }
+      const sizes = (nat === 'bpf' ? [2.5, 5] : [2.5]).map((gibibytes) => gibibytes * 2 ** 30);
+      await checkConntrackAfterDownloads(t, scene, sizes);
     });
 
     test('a NetworkPolicy stops a running connection once its entry is deleted', async (t) => {
@@ -76,23 +81,11 @@ describe('with tcpBeLiberal', () => {
   test('every leg leaves the stack', () => checkEveryLeg(scene));
 
   test('conntrack keeps a fast connection’s timeout, and sees its reset', async (t) => {
-    const { lab, nodes, client, far } = scene;
-    for (const node of nodes) {
+    for (const node of scene.nodes) {
       const sysctl = ['sysctl', '-n', 'net.netfilter.nf_conntrack_tcp_be_liberal'];
       assert.equal(Number(await node.run(sysctl)), 1);
     }
-    await serveStreams(far);
-    const service = await lab.expose('streams', { backends: [far], targetPort: STREAM_PORT });
-    const stream = dialStream(t, client, service.clusterIP());
-    const entries = () => Promise.all(nodes.map((node) => conntrackEntry(node, stream.port)));
-    await speedUp(nodes, stream.talk);
-    await stream.run('download 20000000');
-    await sleep(1500);
-    for (const { state, seconds } of await entries()) {
-      assert.deepEqual([state, seconds > 86_000], ['ESTABLISHED', true]);
-    }
-    assert.equal(await stream.attempt('be-reset', 10_000), 'ECONNRESET');
-    for (const { state } of await entries()) assert.equal(state, 'CLOSE');
+    await checkConntrackAfterDownloads(t, scene, [20_000_000]);
   });
 });
 
