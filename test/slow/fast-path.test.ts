@@ -68,6 +68,9 @@ for (const nat of ['bpf', 'netfilter']) {
       const connection = await fastConnection(t, scene, scene.toFar.clusterIP());
       await scene.lab.isolate(scene.far, { ingress: [] });
       await talkOn(connection)(20);
+      // Conntrack would take the backend's retransmission for a new connection, which policy allows.
+      const socket = ['ss', '-Htni', `dport = ${connection.first.sourcePort}`];
+      await eventually(async () => assert.doesNotMatch(await scene.far.run(socket), /unacked/));
       await scene.nodes[1].run(['conntrack', '--flush']);
       await sleep(1000);
       assert.equal((await connection.request(SILENCE)).verdict, 'dropped');
