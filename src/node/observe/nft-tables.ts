@@ -14,6 +14,7 @@ export interface NftTable {
 
 const TABLE = { NAME: 1, FLAGS: 2, USE: 3 };
 const CHAIN = { NAME: 3 };
+const RULE = { TABLE: 1, CHAIN: 2 };
 const DORMANT = 1;
 const FAMILY_NUMBERS: Readonly<Record<string, number>> = {
   inet: 1,
@@ -80,6 +81,12 @@ export function hasNftChain(table: NftTable, chain: string): Promise<boolean> {
       throw error;
     },
   );
+}
+
+/** For a chain that is known to be short. */
+export async function hasNftRules(table: NftTable, chain: string): Promise<boolean> {
+  const which = [attribute(RULE.TABLE, table.name), attribute(RULE.CHAIN, chain)];
+  return (await list(NFT.GETRULE, nftFamilyNumber(table), ...which)).length > 0;
 }
 
 export function isKubeProxyTable({ family, name, isPlaceholder }: NftTable): boolean {
