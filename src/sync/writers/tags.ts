@@ -18,13 +18,13 @@ export interface TagStore {
   reserve(need: { tags: number }): Promise<void>;
 }
 
-/** A connected socket keeps its tag after the backend has gone, so numbers are reused last. */
+/** A connected socket keeps its tag after the backend has gone, so blocks are reused last. */
 export class Tags implements TagSource {
   readonly #store: TagStore;
   /** For each block, a bit for each tag that is in use. */
   readonly #inUse = new Uint16Array(BLOCKS);
-  /** For each block, how many tags it has yet to give out. */
-  readonly #left = new Uint8Array(BLOCKS);
+  /** For each block, the first tag that it has never given out. */
+  readonly #unused = new Uint8Array(BLOCKS);
   #count = 0;
   #lastBlock = randomInt(1, BLOCKS);
 
@@ -37,7 +37,7 @@ export class Tags implements TagSource {
     const { tags } = this.#store.tables;
     const found = new Map<PortId, Tagged[]>();
     this.#inUse.fill(0);
-    this.#left.fill(0);
+    this.#unused.fill(TAGS_PER_BLOCK);
     this.#count = 0;
     for await (const batch of tags.batches()) {
       for (const { key, value, intact } of batch) {
@@ -61,16 +61,20 @@ export class Tags implements TagSource {
     return (await this.#store.tables.tags.map.count()) === expected || this.#count !== expected;
   }
 
-  newTag(neighbours: readonly Tagged[]): number {
-    const neighbour = neighbours.findLast(({ tag }) => this.#left[placeOf(tag)[0]]);
-    return neighbour ? this.#takeFrom(placeOf(neighbour.tag)[0]) : this.#takeFrom(this.#open());
+  newTag(neighbours: readonly Tagged[], mayReuse: boolean): number {
+    const freeIn = (block: number): number | undefined => {
+      const unused = this.#unused[block] ?? 0;
+      if (unused < TAGS_PER_BLOCK) return unused;
+      const free = ~(this.#inUse[block] ?? 0) & (2 ** TAGS_PER_BLOCK - 1);
+      return mayReuse && free ? Math.log2(free & -free) : undefined;
+    };
+    const neighbour = neighbours.findLast(({ tag }) => freeIn(placeOf(tag)[0]) !== undefined);
+    const block = neighbour ? placeOf(neighbour.tag)[0] : this.#open();
+    return this.#take(block, freeIn(block) ?? 0);
   }
 
   newBlock(): number {
-    const block = this.#open();
-    const tag = this.#takeFrom(block);
-    this.#left[block] = 0;
-    return tag;
+    return this.#take(this.#open(), 0);
   }
 
   /** `expected` is about how many there will be in the end, so that the map grows only once. */
@@ -103,16 +107,15 @@ export class Tags implements TagSource {
     for (let tried = 1; tried < BLOCKS; tried++) {
       this.#lastBlock = (this.#lastBlock % (BLOCKS - 1)) + 1;
       if (this.#inUse[this.#lastBlock]) continue;
-      this.#left[this.#lastBlock] = TAGS_PER_BLOCK;
+      this.#unused[this.#lastBlock] = 0;
       return this.#lastBlock;
     }
     throw new Error('every block of tags is in use');
   }
 
-  #takeFrom(block: number): number {
-    const left = this.#left[block] ?? 0;
-    this.#left[block] = left - 1;
-    const tag = TagBits.PREFIX + block * BLOCK_SIZE + (TAGS_PER_BLOCK - left) * TAG_STEP;
+  #take(block: number, nth: number): number {
+    this.#unused[block] = Math.max(this.#unused[block] ?? 0, nth + 1);
+    const tag = TagBits.PREFIX + block * BLOCK_SIZE + nth * TAG_STEP;
     this.#claim(tag);
     return tag;
   }

@@ -184,6 +184,20 @@ test('one endpoint costs a few writes at any size', async () => {
   }
 });
 
+test('a port whose endpoints come and go, across restarts, holds no more than a new one', async () => {
+  const [agent, kernel] = [await startAgent(), new Kernel()];
+  const sizes = new Set();
+  let writer = await kernel.writerFor(agent.cache);
+  for (let first = 0; first < 40; first++) {
+    const endpoints = pods(first + 3).slice(first);
+    await agent.serve({ services: [service('web')], slices: [slice('web', endpoints)] });
+    if (first % 25 === 24) writer = await kernel.writerFor(agent.cache);
+    await writer.update(agent.cache.ids(), NODE);
+    sizes.add(kernel.size);
+  }
+  assert.equal(sizes.size, 1);
+});
+
 test('only the UDP flows of a backend that has gone are looked at', async () => {
   const [agent, kernel] = [await startAgent(), new Kernel()];
   const writer = await kernel.writerFor(agent.cache);
