@@ -3,11 +3,23 @@
 import { rmSync } from 'node:fs';
 import { build } from 'esbuild';
 
+// Importing one of Node's modules loads all that it offers, such as a WebSocket client with `http`.
+const requireBuiltins = {
+  name: 'require-builtins',
+  setup({ onResolve, onLoad }) {
+    onResolve({ filter: /^node:/ }, ({ path }) => ({ path, namespace: 'builtin' }));
+    onLoad({ filter: /./, namespace: 'builtin' }, ({ path }) => ({
+      contents: `module.exports = process.getBuiltinModule(${JSON.stringify(path)});`,
+    }));
+  },
+};
+
 const outdir = 'dist/bundle';
 rmSync(outdir, { recursive: true, force: true });
 await build({
   entryPoints: { holdfast: 'src/cli/main.ts', 'read-child': 'src/kube/manifests/read-child.ts' },
   outdir,
+  plugins: [requireBuiltins],
   bundle: true,
   splitting: true,
   platform: 'node',
@@ -18,7 +30,7 @@ await build({
   lineLimit: 200,
   // Some dependencies are CommonJS.
   banner: {
-    js: "import { createRequire as requireFrom } from 'node:module'; const require = requireFrom(import.meta.url);",
+    js: "const require = process.getBuiltinModule('module').createRequire(import.meta.url);",
   },
   logLevel: 'warning',
 });
