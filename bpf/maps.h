@@ -29,8 +29,9 @@ const volatile struct load_options {
   __u32 has_conntrack;
   // Whether the CPU may reorder loads, or stores, among themselves. arm64 does; x86 does not.
   __u32 weak_ordering;
-  // Set once a Service has asked for direct server return. Until then the verifier skips its code.
+  // The verifier skips the code of a feature until the node has needed it.
   __u32 has_dsr;
+  __u32 has_bpf_nat;
   // Under lockdown=confidentiality, the kernel refuses a program that could read its memory.
   __u32 is_locked_down;
 } options = {};

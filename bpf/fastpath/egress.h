@@ -18,6 +18,8 @@ struct egress_state {
   // The packet that was redirected last. Nothing else runs on this CPU before it arrives.
   __u32 replayed_id;
   __u32 replayed_length;
+  // That of the last sample.
+  __u32 serial;
   struct copy_watch flow;
   struct copy_watch tunnel;
 };
@@ -33,7 +35,8 @@ INLINE int redirect_replayed(struct __sk_buff *skb, __u32 ifindex, enum bypass_f
     state->replayed_id = id_of(skb);
     state->replayed_length = skb->len - (exits & BYPASS_TO_RAW ? ETH_HLEN : 0);
   }
-  return (int)bpf_redirect(ifindex, 0);
+  return (int)(exits & BYPASS_TO_ROUTED ? bpf_redirect_neigh(ifindex, NULL, 0, 0)
+                                        : bpf_redirect(ifindex, 0));
 }
 
 INLINE void watch_for_copies(struct copy_watch *watch, __u32 length) {

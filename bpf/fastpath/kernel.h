@@ -4,6 +4,8 @@
 // each reader first checks `options.is_locked_down`, and the verifier never comes to the call.
 #pragma once
 
+#include <linux/if_ether.h>
+
 #include <bpf/bpf_core_read.h>
 
 #include "../base.h"
@@ -25,15 +27,36 @@ struct netns_nf___fast {
   struct nf_hook_entries___fast *hooks_ipv4[5];
   struct nf_hook_entries___fast *hooks_ipv6[5];
 };
+struct netns_ipv4___fast {
+  unsigned int fib_rules_require_fldissect;
+};
+struct netns_ipv6___fast {
+  unsigned int fib6_rules_require_fldissect;
+};
 struct net___fast {
   struct netns_nf___fast nf;
+  struct netns_ipv4___fast ipv4;
+  struct netns_ipv6___fast ipv6;
+};
+struct inet6_dev___fast {
+  struct {
+    __s32 mtu6;
+  } cnf;
 };
 struct net_device___fast {
+  unsigned int mtu;
+  struct inet6_dev___fast *ip6_ptr;
   struct {
     struct net___fast *net;
   } nd_net;
 };
+struct dst_entry___fast {
+  struct net_device___fast *dev;
+  unsigned long _metrics;
+  unsigned long expires;
+};
 struct sk_buff___fast {
+  unsigned long _skb_refdst;
   struct sk_buff___fast *next;
   struct net_device___fast *dev;
   unsigned long _nfct;
@@ -60,6 +83,45 @@ SUBPROGRAM int was_sent_by_ipvs(struct __sk_buff *skb) {
   const struct sk_buff___fast *own = (void *)skb;
   return !options.is_locked_down && bpf_core_field_exists(own->ipvs_property) &&
          BPF_CORE_READ_BITFIELD_PROBED(own, ipvs_property);
+}
+
+INLINE __u32 lower_of(__u32 mtu, __u32 other) { return other && other < mtu ? other : mtu; }
+
+// For a packet at egress: the MTU of the route that it took, and of its devices. A lookup of our
+// own would miss a rule that routes by mark. Zero if it cannot be told.
+SUBPROGRAM int path_mtu(struct __sk_buff *skb, bool was_routed) {
+  enum { NO_REFERENCE = 1, METRICS_FLAGS = 3, MTU_METRIC = 1 };
+  __u32 mtu = 0, metric = 0;
+  bpf_check_mtu(skb, 0, &mtu, 0, 0);
+  if (!was_routed)
+    return (int)mtu;
+  if (options.is_locked_down)
+    return 0;
+  // NOLINTBEGIN(performance-no-int-to-ptr)
+  const struct dst_entry___fast *route =
+      (void *)(BPF_CORE_READ((struct sk_buff___fast *)skb, _skb_refdst) & ~(__u64)NO_REFERENCE);
+  // A route that expires may have learned a path's MTU.
+  if (!route || BPF_CORE_READ(route, expires))
+    return 0;
+  const __u32 *metrics = (void *)(BPF_CORE_READ(route, _metrics) & ~(__u64)METRICS_FLAGS);
+  // NOLINTEND(performance-no-int-to-ptr)
+  bpf_probe_read_kernel(&metric, sizeof(metric), metrics + MTU_METRIC);
+  const struct net_device___fast *device = BPF_CORE_READ(route, dev);
+  __u32 of_device = skb->protocol == bpf_htons(ETH_P_IP) ? BPF_CORE_READ(device, mtu)
+                                                         : BPF_CORE_READ(device, ip6_ptr, cnf.mtu6);
+  return (int)lower_of(lower_of(mtu, metric), of_device);
+}
+
+// Whether a policy routing rule in the skb's namespace looks at ports or protocols.
+SUBPROGRAM int routes_by_ports(struct __sk_buff *skb) {
+  if (options.is_locked_down)
+    return true;
+  const struct net___fast *net = BPF_CORE_READ((struct sk_buff___fast *)skb, dev, nd_net.net);
+  if (skb->protocol == bpf_htons(ETH_P_IP))
+    return bpf_core_field_exists(net->ipv4.fib_rules_require_fldissect) &&
+           BPF_CORE_READ(net, ipv4.fib_rules_require_fldissect);
+  return bpf_core_field_exists(net->ipv6.fib6_rules_require_fldissect) &&
+         BPF_CORE_READ(net, ipv6.fib6_rules_require_fldissect);
 }
 
 // Whether the skb at this address waits to be received: in a NAPI batch, a backlog or a tunnel

@@ -10,6 +10,7 @@
 #include "layout.h"
 
 enum { TCP_FIN = 0x01, TCP_SYN = 0x02, TCP_RST = 0x04, TCP_ACK = 0x10, TCP_URG = 0x20 };
+enum { FLAGS_BYTE = 13 };
 enum { ECN_MASK = 3, ECN_ECT_0 = 2, ECN_CE = 3 };
 
 struct segment {
@@ -19,6 +20,8 @@ struct segment {
   // TCP only. A FIN counts towards the end.
   __u32 sequence;
   __u32 sequence_end;
+  __u32 acknowledged;
+  __u16 window;
   __u16 checksum;
   // IPv4's ID, or half of IPv6's flow label.
   __u16 id;
@@ -62,11 +65,12 @@ INLINE bool read_transport(struct frame frame, void *l4, __u32 ip_header, struct
   const struct tcphdr *tcp = l4;
   if (!is_tcp(segment) || l4 + sizeof(*tcp) > frame.end)
     return false;
-  enum { FLAGS_BYTE = 13 };
   segment->headers = ip_header + tcp->doff * 4;
   segment->flags = ((__u8 *)l4)[FLAGS_BYTE] & (TCP_FIN | TCP_SYN | TCP_RST | TCP_ACK | TCP_URG);
   segment->checksum = tcp->check;
   segment->sequence = bpf_ntohl(tcp->seq);
+  segment->acknowledged = bpf_ntohl(tcp->ack_seq);
+  segment->window = bpf_ntohs(tcp->window);
   segment->sequence_end =
       segment->sequence + segment->length - segment->headers + (segment->flags & TCP_FIN);
   return true;
@@ -146,6 +150,7 @@ SUBPROGRAM int read_unusual(struct __sk_buff *skb, __u32 l3, struct segment *seg
   segment->tuple.side = SIDE_INGRESS;
   segment->sequence = packet.sequence;
   segment->sequence_end = packet.sequence_end;
+  segment->acknowledged = packet.acknowledged;
   segment->flags = is_tcp(segment) ? packet.signals : TCP_ACK;
   segment->is_unusual = true;
   return true;

@@ -23,5 +23,5 @@ SUBPROGRAM int is_service_traffic(struct __sk_buff *skb, const struct tuple *arr
   leaving.side = SIDE_EGRESS;
   if (find_service_flow(&leaving, &member, false))
     return true;
-  return is_enabled(SETTINGS_NETFILTER) && read_tracking(skb, arriving, false) & TRACKING_DNAT;
+  return is_enabled(SETTINGS_NETFILTER) && conntrack_has(skb, arriving, CONNTRACK_STATUS_DNAT);
 }

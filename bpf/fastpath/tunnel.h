@@ -133,10 +133,10 @@ INLINE __u16 sum_ip_header(const struct outer_headers *outer) {
 // Runs where a sample leaves the kernel's VXLAN: in the uplink's egress hook, or in the VXLAN
 // device's ingress hook.
 SUBPROGRAM int learn_tunnel(struct __sk_buff *skb, __u32 label) {
-  bool is_out = kind_of(label) == LABEL_ENCAPSULATING;
+  bool is_out = label & LABEL_ENCAPSULATING;
   const struct fast_settings *fast = get_fast_settings();
   struct tunnel_sample *sample = array_element(&tunnel_samples, is_out ? TUNNEL_OUT : TUNNEL_IN);
-  if (!fast || !sample || sample->serial != argument_of(label))
+  if (!fast || !sample || sample->serial != (label & LABEL_SERIAL))
     return 0;
   struct tunnel_key key = sample->key;
   struct tunnel_action action = {.ifindex = skb->ifindex, .mark = skb->mark};

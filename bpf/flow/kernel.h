@@ -137,15 +137,19 @@ SUBPROGRAM int conntrack_holds(struct __sk_buff *skb, const struct tuple *tuple)
          (state != TCP_CONNTRACK_TIME_WAIT && state != TCP_CONNTRACK_CLOSE);
 }
 
-// Whether netfilter translates the connection that has this tuple, even if that has closed.
-SUBPROGRAM int conntrack_translates(struct __sk_buff *skb, const struct tuple *tuple) {
+// Whether the entry with this tuple has any of these status bits, even if it has closed.
+SUBPROGRAM int conntrack_has(struct __sk_buff *skb, const struct tuple *tuple, __u32 status) {
   struct bpf_ct_opts query;
   struct nf_conn *entry = find_conntrack(skb, tuple, &query);
   if (!entry)
     return false;
-  bool translates = entry->status & (CONNTRACK_STATUS_SNAT | CONNTRACK_STATUS_DNAT);
+  bool has_status = entry->status & status;
   bpf_ct_release(entry);
-  return translates;
+  return has_status;
+}
+
+INLINE bool conntrack_translates(struct __sk_buff *skb, const struct tuple *tuple) {
+  return conntrack_has(skb, tuple, CONNTRACK_STATUS_SNAT | CONNTRACK_STATUS_DNAT);
 }
 
 // SOCKET_CLOSED is a TCP connection in TIME_WAIT.

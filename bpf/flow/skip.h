@@ -13,10 +13,12 @@ SUBPROGRAM int find_service_flow(const struct tuple *arriving, struct member_key
     return false;
   flow_ref ref = find_key(arriving);
   struct flow *flow = flow_of(ref);
-  if (!flow || !flow->id || (flow->flags & (FLOW_FROM_NODE | FLOW_RETIRED)))
+  if (!flow || (flow->flags & (FLOW_FROM_NODE | FLOW_RETIRED)))
     return false;
-  *out = member_key_of(flow->id, &flow->backend);
   if (skipping)
     set_flag(flow, FLOW_LIBERAL);
+  if (!flow->id)
+    return false;
+  *out = member_key_of(flow->id, &flow->backend);
   return is_same_flow(flow, version_in(ref));
 }

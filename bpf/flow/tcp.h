@@ -96,17 +96,24 @@ INLINE bool track_reset(struct flow *flow, const struct packet *packet, struct t
   return is_real;
 }
 
-INLINE void track_in_window(struct tcp_peer *self, struct tcp_peer *peer,
-                            const struct packet *packet) {
-  if (sequence_after(packet->sequence_end, self->next))
-    self->next = packet->sequence_end;
-  if (sequence_after(packet->acknowledged, self->acknowledged))
-    self->acknowledged = packet->acknowledged;
-  if (packet->window > self->window)
-    self->window = packet->window;
-  __u32 limit = packet->acknowledged + ((__u32)packet->window << self->scale);
+INLINE void track_in_window(struct tcp_peer *self, struct tcp_peer *peer, __u32 sequence_end,
+                            __u32 acknowledged, __u16 window) {
+  if (sequence_after(sequence_end, self->next))
+    self->next = sequence_end;
+  if (sequence_after(acknowledged, self->acknowledged))
+    self->acknowledged = acknowledged;
+  if (window > self->window)
+    self->window = window;
+  __u32 limit = acknowledged + ((__u32)window << self->scale);
   if (sequence_after(limit, peer->limit))
     peer->limit = limit;
+}
+
+INLINE void track_closing(struct flow *flow, enum peer_marks one, enum peer_marks other) {
+  if (one & other & MARK_FIN)
+    flow->state = FLOW_CLOSED;
+  else if (((one | other) & MARK_FIN) && flow->state == FLOW_ESTABLISHED)
+    flow->state = FLOW_HALF_CLOSED;
 }
 
 // As nf_conntrack_tcp_be_liberal: every segment is accepted. One that is far from an earlier FIN
@@ -166,7 +173,7 @@ INLINE bool track_tcp(struct flow *flow, const struct packet *packet, enum end f
   if (flow->flags & FLOW_LIBERAL)
     track_liberally(flow, self, peer, packet);
   else if (is_in_window(packet, self, peer))
-    track_in_window(self, peer, packet);
+    track_in_window(self, peer, packet->sequence_end, packet->acknowledged, packet->window);
   else
     return false;
 
@@ -175,9 +182,6 @@ INLINE bool track_tcp(struct flow *flow, const struct packet *packet, enum end f
     flow->state = FLOW_ESTABLISHED;
   if (packet->signals & SIGNAL_FIN)
     self->marks |= MARK_FIN;
-  if (self->marks & peer->marks & MARK_FIN)
-    flow->state = FLOW_CLOSED;
-  else if (((self->marks | peer->marks) & MARK_FIN) && flow->state == FLOW_ESTABLISHED)
-    flow->state = FLOW_HALF_CLOSED;
+  track_closing(flow, self->marks, peer->marks);
   return true;
 }

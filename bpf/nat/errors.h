@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../packet/send.h"
+#include "../select/frontend.h"
 #include "follow.h"
 
 // The stack has no room for a second packet.
@@ -40,6 +41,8 @@ SUBPROGRAM int pass_icmp_error(struct __sk_buff *skb, const struct packet *error
     return TC_NEXT;
   if (translation->exit == EXIT_DROP)
     return TC_ACT_SHOT;
+  if (!options.has_bpf_nat)
+    return TC_NEXT;
   if (!rewrite_icmp_error(skb, error, quoted, &translation->to))
     return drop(OUTCOME_DROP_REWRITE_FAILED, error);
   return send_on(skb, error, translation);
@@ -61,13 +64,16 @@ INLINE __u32 quote_in_redirect(struct __sk_buff *skb, const struct packet *redir
 }
 
 // When a translated packet leaves by the device that it came in by, the node sends an ICMP
-// redirect. That names the backend, which the client never addressed, so it is dropped.
+// redirect. That names the backend, which the client never addressed, so it is dropped. So is one
+// for a frontend, as a stray FIN causes: it would turn the client away from this node for minutes.
 SUBPROGRAM int pass_icmp_redirect(struct __sk_buff *skb, const struct packet *redirect,
                                   struct translation *spare) {
   if (!redirect || redirect->tuple.side != SIDE_EGRESS)
     return TC_NEXT;
   struct packet *quoted = start_quote(quote_in_redirect(skb, redirect));
-  if (!quoted || !follow_quote(skb, redirect, quoted, spare))
+  struct frontend frontend = {};
+  if (!quoted || !(follow_quote(skb, redirect, quoted, spare) ||
+                   find_frontend(&quoted->tuple, ORIGIN_OUTSIDE, &frontend) == READ_WHOLE))
     return TC_NEXT;
   return drop(OUTCOME_DROP_ICMP_REDIRECT, quoted);
 }

@@ -122,7 +122,7 @@ SUBPROGRAM int follow_flow(const struct packet *packet, struct translation *out,
   bool steers =
       role == ROLE_INNER_REPLY && (flags & FLOW_STEERS_REPLIES) && !(mode & THROUGH_STACK);
   flow_time at = flow_now();
-  if (!(flags & FLOW_NETFILTER)) {
+  if (options.has_bpf_nat && !(flags & FLOW_NETFILTER)) {
     translate(flow, role, arriving, &out->to);
     if (flags & FLOW_FROM_NODE)
       out->exit = exit_for_node_flow(flow, role, mode);
@@ -162,7 +162,7 @@ INLINE enum following follow_if_known(const struct packet *packet, struct transl
 INLINE enum following follow_on_device(struct __sk_buff *skb, struct packet *packet,
                                        struct translation *out, enum follow_mode mode) {
   enum following result = follow_if_known(packet, out, mode);
-  if (out->exit == EXIT_STEER)
+  if (options.has_bpf_nat && out->exit == EXIT_STEER)
     steer_reply(skb, packet, out);
   if (result != FOLLOW_UNKNOWN || skb->ifindex != LOOPBACK_IFINDEX)
     return result;

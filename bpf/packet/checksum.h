@@ -11,6 +11,9 @@ INLINE __u16 fold(__u64 sum) {
 
 INLINE __u16 negate(__u16 sum) { return ~sum; }
 
+// Ones' complement has two zeros.
+INLINE __u16 or_plain_zero(__u16 sum) { return sum == 0xffff ? 0 : sum; }
+
 INLINE __u64 sum_words(const void *start, __u32 size) {
   const word32 *words = start;
   __u64 sum = 0;

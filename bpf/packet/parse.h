@@ -204,27 +204,36 @@ SUBPROGRAM int parse_linear(struct __sk_buff *skb, struct packet *packet) {
   return parse_packet(FRAME_OF(skb), packet);
 }
 
-// Reads the window scale from the options of a SYN.
-SUBPROGRAM int parse_window_scale(struct __sk_buff *skb, struct packet *packet) {
-  enum { OPTION_END, OPTION_NOP, OPTION_WINDOW_SCALE = 3, LARGEST_SCALE = 14, MOST_OPTIONS = 40 };
+// Returns where a TCP option of this kind, with at least one byte of value, starts; or else zero.
+SUBPROGRAM int find_tcp_option(struct __sk_buff *skb, const struct packet *packet, __u8 kind) {
+  enum { OPTION_END, OPTION_NOP, MOST_OPTIONS = 20, SHORTEST = 3 };
   if (!packet)
     return 0;
+  if (!bytes_at(FRAME_OF(skb), packet->payload - 1, 1))
+    bpf_skb_pull_data(skb, packet->payload);
   __u32 offset = packet->l4 + sizeof(struct tcphdr);
-  for (int i = 0; i < MOST_OPTIONS; i++) {
-    struct {
-      __u8 kind, length, value;
-    } option = {};
-    if (offset + sizeof(option) > packet->payload ||
-        bpf_skb_load_bytes(skb, offset, &option, sizeof(option)) || option.kind == OPTION_END)
+  for (int i = 0; i < MOST_OPTIONS && offset + SHORTEST <= packet->payload; i++) {
+    const __u8 *option = bytes_at(FRAME_OF(skb), offset, SHORTEST);
+    if (!option || option[0] == OPTION_END)
       break;
-    if (option.kind == OPTION_WINDOW_SCALE) {
-      packet->scales = true;
-      packet->window_scale = option.value < LARGEST_SCALE ? option.value : LARGEST_SCALE;
-      break;
-    }
-    offset += option.kind == OPTION_NOP ? 1 : option.length;
+    if (option[0] == kind)
+      return (int)offset;
+    // Without a branch, so that the verifier has one path to follow.
+    __u32 is_nop = ((option[0] ^ OPTION_NOP) - 1U) >> 31;
+    barrier_var(is_nop);
+    offset += is_nop + (option[1] & (is_nop - 1));
   }
   return 0;
+}
+
+INLINE void parse_window_scale(struct __sk_buff *skb, struct packet *packet) {
+  enum { OPTION_WINDOW_SCALE = 3, LARGEST_SCALE = 14 };
+  __u32 offset = find_tcp_option(skb, packet, OPTION_WINDOW_SCALE);
+  const __u8 *scale = offset ? bytes_at(FRAME_OF(skb), offset + 2, 1) : NULL;
+  if (scale) {
+    packet->scales = true;
+    packet->window_scale = *scale < LARGEST_SCALE ? *scale : LARGEST_SCALE;
+  }
 }
 
 // Some drivers leave the headers in pages, which a program can reach only after pulling them in.

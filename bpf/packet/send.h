@@ -15,8 +15,9 @@
 #define TC_NEXT TC_ACT_UNSPEC
 
 // A redirected packet meets our egress hook on its way out. This value in `tc_index` tells that
-// hook that the packet is finished; `mark` belongs to the CNI.
-enum { FINISHED = 0x4846, FOR_THE_NODE, RELAYED_HERE };
+// hook that the packet is finished; `mark` belongs to the CNI. Our hooks run first on a device, and
+// clear it. The low byte, where Cilium keeps its flags, is never touched.
+enum { FINISHED = 0x4800, FOR_THE_NODE = 0x4900, RELAYED_HERE = 0x4a00 };
 
 INLINE int drop(enum outcome reason, const struct packet *packet) {
   report(reason, &packet->tuple, 0, NULL);

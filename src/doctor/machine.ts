@@ -95,7 +95,13 @@ export async function checkPrograms(): Promise<Finding[]> {
   const object = new BpfObject(builtFile('holdfast.bpf.o'));
   // With room for DSR, its code is verified too.
   const fresh = planUpgrade(object.description.maps, {}, TRIAL_FLOWS, { dsr_ports: 2 });
-  const loaded = await loadGeneration(object, TRIAL_FLOWS, undefined, fresh);
+  const loaded = await loadGeneration(
+    object,
+    TRIAL_FLOWS,
+    undefined,
+    fresh,
+    new Set(['bpf-nat', 'raw-devices']),
+  );
   closeObject(loaded);
   return [ok(`the kernel accepts all ${counted(loaded.programs.size, 'program')}`)];
 }

@@ -18,7 +18,7 @@ export async function checkNat(mode: NatMode): Promise<Finding[]> {
   if (mode === 'netfilter')
     return [ok('netfilter NAT, so the firewall and IPsec see what they see under kube-proxy')];
 
-  const affected = affectedByBpfNat(await new RuleReader().read(), await readIpsecPolicies());
+  const affected = await affectedByBpfNat(await new RuleReader().read(), await readIpsecPolicies());
   const fix = 'leave out --nat=bpf, to get netfilter NAT';
   return affected.length > 0
     ? affected.map((what) => failure(`${what}: ${BPF_NAT_HIDES}`, fix))

@@ -10,15 +10,15 @@ const MOST_NAMED = 20;
 export const BPF_NAT_HIDES = "with --nat=bpf, it sees a backend's address in place of a Service's";
 
 /** Each chain that can drop and each IPsec policy. Nothing predicts whether they meet a Service. */
-export function affectedByBpfNat(
+export async function affectedByBpfNat(
   tables: readonly Table[],
   ipsec: readonly IpsecPolicy[],
-): string[] {
-  const chains = tables.flatMap((table) =>
-    table.bases.flatMap((base) =>
-      canDrop(table, base) ? `${table.place} ${base.name} can drop packets` : [],
-    ),
-  );
+): Promise<string[]> {
+  const chains: string[] = [];
+  for (const table of tables) {
+    for (const base of table.bases)
+      if (await canDrop(table, base)) chains.push(`${table.place} ${base.name} can drop packets`);
+  }
   const policies = ipsec.map((policy) => `${policy} selects traffic for IPsec`);
   return [...policies, ...chains].slice(0, MOST_NAMED).map(printable);
 }

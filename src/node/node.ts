@@ -12,12 +12,11 @@ import type { Keeper } from '../keeper/keeper.ts';
 import type { Source } from '../kube/source.ts';
 import type { ClusterStore } from '../kube/store.ts';
 import type { NetfilterNat } from '../sync/writers/netfilter-nat.ts';
-import { affectedByBpfNat, BPF_NAT_HIDES } from './hidden.ts';
+import { BPF_NAT_HIDES } from './hidden.ts';
 import { HoldFinder } from './holds/finder.ts';
 import { type Activity, type Job, Loop } from './loop.ts';
 import { whyNotServing } from './observe/kube-proxy-verdict.ts';
 import { type NodePart, Observer, type Read, READS } from './observe/observer.ts';
-import { namedByOwnNat } from './observe/own-nat.ts';
 import type { Reading } from './observe/reading.ts';
 import {
   BACKGROUND_STEPS,
@@ -71,7 +70,6 @@ export class NodeReconciler extends EventEmitter<{ mode: [] }> {
   #target: NodeMode | undefined;
   #ports: PortClaim | undefined;
   #reason = '';
-  #affected: string[] = [];
   #unserved: { readonly since: number; readonly why: string } | undefined;
 
   constructor(options: NodeOptions) {
@@ -151,7 +149,11 @@ export class NodeReconciler extends EventEmitter<{ mode: [] }> {
 
   natStatus(): NatStatus {
     const { config, datapath } = this.#options;
-    return { mode: datapath.natMode, setting: config.nat, reasons: this.#affected };
+    return {
+      mode: datapath.natMode,
+      setting: config.nat,
+      reasons: [...this.#parts.observer.affectedByBpfNat],
+    };
   }
 
   /** What may keep the node's Services from being served, by Holdfast or by kube-proxy. */
@@ -266,8 +268,9 @@ export class NodeReconciler extends EventEmitter<{ mode: [] }> {
   #changed(part: NodePart): void {
     const { config, fastPath, datapath } = this.#parts;
     const isOverruled = part === 'rules' && config.shortCutDespite.includes('rules');
-    const keepsPlan = ['routing', 'verdicts', 'plain-rules'].includes(part) || isOverruled;
-    if (keepsPlan) fastPath.endLeases();
+    const keepsPlan = part === 'routing' || part === 'verdicts' || isOverruled;
+    if (part === 'plain-rules') fastPath.pauseShortFlows();
+    else if (keepsPlan) fastPath.endLeases();
     else fastPath.pause();
     if (part === 'routing' || part === 'verdicts') return;
     if (part === 'tc' && datapath.usesClsact) this.#loop.hasten('verify');
@@ -275,10 +278,7 @@ export class NodeReconciler extends EventEmitter<{ mode: [] }> {
   }
 
   #read(read: Read): void {
-    const { rules, ipsec } = this.#parts.observer;
-    if (read === 'read-rules' || read === 'read-ipsec')
-      this.#affected = affectedByBpfNat(rules.latest ?? [], ipsec.latest ?? []);
-    if (read === 'read-rules') this.#options.netfilter.yieldAt(namedByOwnNat(rules.latest ?? []));
+    if (read === 'read-rules') this.#options.netfilter.yieldAt(this.#parts.observer.ownNat);
     if (read !== 'read-kube-proxy') this.#loop.hasten('renew-fast-path');
   }
 

@@ -29,7 +29,9 @@ async function holds(reader = new RuleReader()) {
     reportOf(encodeHold(hold)),
   );
 }
-const heldFlows = async (reader?) => (await holds(reader)).map(({ flows }) => flows);
+const isShort = ({ flows }) => /^short (?!.*one-way)/.test(flows);
+const heldFlows = async () => (await holds()).flatMap((hold) => (isShort(hold) ? [] : hold.flows));
+const heldShortFlows = async () => (await holds()).filter(isShort).map(({ flows }) => flows);
 
 const ALL = ['all flows'];
 const ONE_WAY = ['one-way or untracked flows'];
@@ -154,6 +156,52 @@ for (const tool of ['iptables-nft', 'iptables-legacy', 'ip6tables-nft', 'ip6tabl
   });
 }
 
+test('short flows stay behind a rule that tells their packets from the sample', async () => {
+  const [TCP, UDP] = [['short TCP flows'], ['short UDP flows']];
+  const filler = Array.from({ length: 250 }, (_, i) => `ip saddr 10.0.0.${i} drop;`).join('');
+  for (const [rules, expected, extra = ''] of [
+    ['tcp flags fin drop', TCP],
+    ['tcp flags rst limit rate over 5/second drop', TCP],
+    ['tcp flags syn accept; meta mark set 1', TCP],
+    ['tcp flags fin counter', TCP],
+    ['meta l4proto tcp ct status assured accept', TCP],
+    ['tcp dport 80 tcp flags fin meta mark set 1', ['short TCP flows on port 80']],
+    [`${filler} tcp flags fin meta mark set 1`, TCP],
+    ['udp dport 40000 drop', ['short UDP flows on port 40000']],
+    ['udp dport != 53 drop', UDP],
+    ['udp dport @s drop', UDP, 'set s { type inet_service; }'],
+    ['udp dport vmap { 7 : drop }', UDP],
+    ['meta mark set jhash udp dport mod 2', UDP],
+    ['meta mark set symhash mod 2', UDP],
+    ['meta l4proto udp ct original proto-src 40000 drop', UDP],
+    [`${filler} udp dport 40000 drop`, UDP],
+
+    ['tcp flags syn tcp option maxseg size set rt mtu', []],
+    ['tcp flags & (fin|syn|rst|ack) != syn ct state new drop', []],
+    ['tcp flags & (fin|syn) == fin|syn drop', []],
+    ['tcp dport 80 drop; udp sport 53 accept; ct mark 1 drop; ct status dnat accept', []],
+    ['ct state established accept; tcp flags fin drop; udp dport 40000 drop', []],
+    [`${filler} tcp dport 80 drop`, []],
+  ]) {
+    const chain = `chain c { type filter hook forward priority 0; ${rules}; }`;
+    await nft(`flush ruleset\ntable inet t {\n${extra}\n${chain}\n}`);
+    assert.deepEqual(await heldShortFlows(), expected, rules.slice(-80));
+  }
+
+  await run('ipset create ports bitmap:port range 1-65535'.split(' '));
+  for (const [rule, expected] of [
+    ['-m set --match-set ports dst -j DROP', ['short IPv4 UDP flows']],
+    ['-m set --match-set ports src -j DROP', []],
+    ['-m conntrack --ctorigsrcport 9 -j DROP', ['short IPv4 UDP flows']],
+    ['-p tcp --tcp-flags FIN FIN -j DROP', ['short IPv4 TCP flows']],
+    ['-p tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu', []],
+  ]) {
+    await nft('flush ruleset');
+    await run(`iptables-nft -A FORWARD ${rule}`.split(' '));
+    assert.deepEqual(await heldShortFlows(), expected, rule);
+  }
+});
+
 test('a long chain is followed to its end', async () => {
   const many = (verdict) =>
     Array.from({ length: 250 }, (_, i) => `ip saddr 10.0.0.${i} ${verdict}`).join('\n');
@@ -186,9 +234,9 @@ test('a hold names its rule, and follows changes to rules and sets', async (t) =
   const causesAfter = async (command, change) => {
     await nft(command);
     await eventually(() => assert.equal(changes.splice(0).at(-1), change));
-    return (await holds(reader)).map(({ cause }) => cause);
+    return (await holds(reader)).flatMap((hold) => (isShort(hold) ? [] : hold.cause));
   };
-  assert.deepEqual(await holds(reader), []);
+  assert.ok((await holds(reader)).every(isShort));
   assert.deepEqual(await causesAfter('add element ip t s { 10.0.0.1 }', 'verdicts'), []);
 
   const [, handle] = /accept # handle (\d+)/.exec(await run('nft -a list table ip t'.split(' ')));

@@ -11,6 +11,7 @@ import { eventually, Lab, SERVER_PORT, tcp } from '../lab/index.ts';
 import { addRules } from '../lab/packets/conditions.ts';
 import { Tap } from '../lab/packets/tap.ts';
 import { build, TCP } from '../packet/wire.ts';
+import { testShortFlows } from './short-flows.ts';
 
 /** The promise is a second. */
 const TAKES_EFFECT_MS = 1000;
@@ -55,6 +56,8 @@ describe('on a routed network that drops invalid packets', () => {
   const denyNew = (t) => addRules(t, nodes[1], 'forward', 'ct state new drop');
 
   test('every leg leaves the stack, with its data intact', () => checkEveryLeg(legs));
+
+  testShortFlows(() => legs);
 
   test('so does traffic that is no Service’s', (t) =>
     fastConnection(t, tcp(client.address.IPv4, SERVER_PORT), far));

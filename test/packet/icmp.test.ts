@@ -70,11 +70,18 @@ for (const family of FAMILIES) {
         expect(rig.egress(POD_VETH, about(answerTo(middle))), 'next', about(answerTo(wire)));
       });
 
-      test('a redirect is dropped only if it is about one of our flows', async () => {
+      test('a redirect that names the backend of a flow is dropped', async () => {
         const redirect = icmp(node, pod, 'redirect', build(inner));
         expect(rig.egress(POD_VETH, redirect), 'next', redirect);
         await rig.expose({ protocol, frontend: request.to, backends: [inner.to] });
         rig.ingress(POD_VETH, request);
+        assert.equal(rig.egress(POD_VETH, redirect).verdict, 'drop');
+      });
+
+      test('a redirect that would turn a client away from a frontend is dropped', async () => {
+        const redirect = icmp(node, pod, 'redirect', build(request));
+        expect(rig.egress(POD_VETH, redirect), 'next', redirect);
+        await rig.expose({ protocol, frontend: request.to, backends: [inner.to] });
         assert.equal(rig.egress(POD_VETH, redirect).verdict, 'drop');
       });
 

@@ -101,6 +101,8 @@ export interface ServiceSpec {
   id?: bigint;
 }
 
+const FEATURES = new Set(['bpf-nat', 'raw-devices'] as const);
+
 export class Rig {
   readonly tables: Tables;
   readonly programs: LoadedObject['programs'];
@@ -121,7 +123,7 @@ export class Rig {
 
   static async load(maxFlows = 1024) {
     const plan = planUpgrade(object.description.maps, {}, maxFlows, {});
-    const rig = new Rig(await loadGeneration(object, maxFlows, undefined, plan));
+    const rig = new Rig(await loadGeneration(object, maxFlows, undefined, plan, FEATURES));
     const source = [HOSTS.IPv4.node, HOSTS.IPv6.node];
     rig.tables.devices.set(
       { ifindex: UPLINK },
@@ -148,7 +150,7 @@ export class Rig {
       [...this.#loaded.maps].map(([name, map]) => [name, map.info]),
     );
     const plan = planUpgrade(object.description.maps, shapes, maxFlows, {});
-    return new Rig(await loadGeneration(object, maxFlows, this.#loaded, plan));
+    return new Rig(await loadGeneration(object, maxFlows, this.#loaded, plan, FEATURES));
   }
 
   importFlows() {

@@ -17,6 +17,8 @@ export interface Segment {
   sequence?: number;
   acknowledged?: number;
   window?: number;
+  /** TCP's, in whole words. */
+  options?: Buffer;
   payload?: Buffer;
   /** `unfinished` is the pseudo-header's sum alone, as a virtual device leaves it. */
   checksum?: 'none' | 'unfinished';
@@ -107,12 +109,13 @@ function transport(segment: Segment) {
     return bytes;
   }
 
-  const flags = be16(0x5000 | (segment.flags ?? TCP.SYN));
+  const { options = Buffer.alloc(0) } = segment;
+  const flags = be16(((5 + options.length / 4) << 12) | (segment.flags ?? TCP.SYN));
   const header =
     protocol === 'UDP'
       ? [be16(8 + payload.length), be16(0)]
       : [be32(sequence), be32(acknowledged), flags, be16(segment.window ?? 65535), be32(0)];
-  const bytes = Buffer.concat([...ports, ...header, payload]);
+  const bytes = Buffer.concat([...ports, ...header, options, payload]);
   const pseudo = pseudoHeader(from[0], to[0], PROTOCOL_NUMBERS[protocol], bytes.length);
   const finished = 0xffff - sum(pseudo, bytes) || (protocol === 'UDP' ? 0xffff : 0);
   const checksum = { none: 0, unfinished: sum(pseudo), finished }[segment.checksum ?? 'finished'];

@@ -5,19 +5,20 @@ import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { FAST_LEASE_MS } from '../../src/datapath/maps/layout.gen.ts';
 import { IS_WIDEST } from '../lab/breadth.ts';
-import { plansOf, Script } from '../lab/fast-path/connections.ts';
-import { stackPackets } from '../lab/fast-path/index.ts';
+import { optionsOf, plansOf, Script } from '../lab/fast-path/connections.ts';
+import { awaitShortFlows, stackPackets } from '../lab/fast-path/index.ts';
 import { Lab } from '../lab/index.ts';
 import { Tap } from '../lab/packets/tap.ts';
 import { build, TCP } from '../packet/wire.ts';
 
 const SEED = Number(process.env.LAB_SEED ?? 1);
-const PLANS = plansOf(SEED, IS_WIDEST ? 200 : 80);
+const PLANS = plansOf(SEED, IS_WIDEST ? 400 : 160);
 const [SERVER_PORT, FIRST_PORT] = [9, 20_000];
 /** A segment's window is its serial number, from one of these. */
 const [WINDOW, DENIED_WINDOW] = [60_000, 30_000];
 /** Enough to make a connection busy, however long a turn takes. */
 const BURST = 20;
+const AT_ONCE = 40;
 const SENDERS = ['client', 'server'];
 
 const nameOf = ({ from, flags, bytes }) =>
@@ -54,8 +55,11 @@ class Stage {
         const [from, to] = step.from === 'client' ? [client, server] : [server, client];
         const window = (step.isDenied ? DENIED_WINDOW : WINDOW) + this.sent[index].length;
         const payload = Buffer.alloc(step.bytes);
-        packets[step.from].push(build({ ...step, protocol: 'TCP', from, to, window, payload }));
-        this.sent[index].push({ ...step, window, arrived: false });
+        const options = optionsOf(step);
+        packets[step.from].push(
+          build({ ...step, protocol: 'TCP', from, to, window, options, payload }),
+        );
+        this.sent[index].push({ ...step, window, options, arrived: false });
       }
     }
     for (const [from, to] of [SENDERS, SENDERS.toReversed()]) {
@@ -75,9 +79,12 @@ class Stage {
     if (!PLANS[index]) return;
     const { client, server } = this.endsOf(index, at);
     const step = this.sent[index].find(({ window }) => window === segment.readUInt16BE(14));
-    const seen = [ends.from, segment.readUInt32BE(4), segment.readUInt32BE(8), segment[13], intact];
+    const numbers = [segment.readUInt32BE(4), segment.readUInt32BE(8), segment[13]];
+    const urgentAndOptions = segment.toString('hex', 18, (segment[12] >> 4) * 4);
+    const seen = [ends.from, ...numbers, urgentAndOptions, intact];
     const source = at === 'client' ? server : client;
-    if (`${seen}` === `${[source, step?.sequence, step?.acknowledged, step?.flags, true]}`)
+    const rest = `0000${step?.options.toString('hex')}`;
+    if (`${seen}` === `${[source, step?.sequence, step?.acknowledged, step?.flags, rest, true]}`)
       step.arrived = true;
     else this.strays.push(`connection ${index}: ${seen}`);
   }
@@ -91,11 +98,34 @@ class Stage {
     }
   }
 
+  /** A few at a time, so that a lease outlasts many turns. Returns how many segments skipped the stack. */
+  async playShort() {
+    const [before, sentBefore, turnsBefore] = [
+      await stackPackets(this.node),
+      this.sent.flat().length,
+      this.turns,
+    ];
+    const stories = this.scripts.map((script, index) =>
+      PLANS[index].life === 'short' ? [...script.open(), ...script.end()] : [],
+    );
+    const beforeSilence = (index) => PLANS[index].stepsBeforeSilence;
+    for (let first = 0; first < PLANS.length; first += AT_ONCE) {
+      await this.play((_, index) =>
+        index >= first && index < first + AT_ONCE
+          ? stories[index].slice(0, beforeSilence(index))
+          : [],
+      );
+    }
+    await this.play((_, index) => stories[index].slice(beforeSilence(index)), 0);
+    const sent = this.sent.flat().length - sentBefore + (this.turns - turnsBefore) / 2;
+    return sent - ((await stackPackets(this.node)) - before);
+  }
+
   /** Returns the share of the segments that crossed the stack. */
   async talk() {
     const before = await stackPackets(this.node);
     for (const from of SENDERS) await this.turn((script) => script.talk(from, BURST));
-    const busy = PLANS.filter(({ isBusy }) => isBusy).length;
+    const busy = PLANS.filter(({ life }) => life === 'busy').length;
     return ((await stackPackets(this.node)) - before) / (2 * BURST * busy);
   }
 
@@ -135,12 +165,20 @@ test(`seed ${SEED}: no connection hangs, is reset or gets through, unless it doe
 
   const perform = async (isWarm) => {
     const stage = new Stage({ node, hosts, service, taps });
-    await stage.play((script) => script.open());
+    const skipped = await stage.playShort();
+    const ifLong = (steps) => (script, index) =>
+      PLANS[index].life === 'short' ? [] : steps(script);
+    await stage.play(ifLong((script) => script.open()));
     let rounds = 1;
     while (!isWarm(await stage.talk(), rounds)) assert.ok(++rounds < 30, 'it stayed on the stack');
-    await stage.play((script) => script.end(), 6);
-    return { ...stage, rounds, survivors: await stage.survivors() };
+    await stage.play(
+      ifLong((script) => script.end()),
+      6,
+    );
+    return { ...stage, rounds, skipped, survivors: await stage.survivors() };
   };
+  await stackPackets(node);
+  await awaitShortFlows(node);
   const ours = await perform((share) => share < 0.25);
   await lab.useProxy('nftables');
   const theirs = await perform((_, rounds) => rounds === ours.rounds);
@@ -151,14 +189,27 @@ test(`seed ${SEED}: no connection hangs, is reset or gets through, unless it doe
       if (arrived && !step.arrived && !step.isDenied)
         return `segment ${at} (${nameOf(step)}) was lost`;
       // A stale segment that passes does no harm, unless it opens or resets a connection.
-      const matters = step.flags & (TCP.SYN | TCP.RST);
+      // An echo of the handshake can make conntrack refuse all that follows, a real reset too.
+      const isBroken = theirs.sent[index].slice(0, at).some((each) => !each.arrived);
+      const matters = step.flags & TCP.SYN || (step.flags & TCP.RST && !isBroken);
       return step.arrived && !arrived && matters ? `segment ${at} (${nameOf(step)}) passed` : [];
     });
-    if (theirs.survivors[index] && !ours.survivors[index]) found.push('it would time out');
+    const isOpen = plan.ending === 'idle' || plan.reuse === 'allowed';
+    if (isOpen && theirs.survivors[index] && !ours.survivors[index])
+      found.push('it would time out');
+    if (ours.survivors[index] && !theirs.survivors[index] && ours.scripts[index].isClosed)
+      found.push('it would linger');
     const story = ours.sent[index].filter(({ bytes }) => bytes !== 50).map(nameOf);
-    return found.length > 0 ? { index, found, ...plan, faults: story.join(', ') } : [];
+    const { life, ending, reuse, stepsBeforeSilence } = plan;
+    const title = `${index} (${life}, ${ending}, reuse ${reuse}, silence at ${stepsBeforeSilence})`;
+    return found.length > 0 ? `${title}: ${found.join(', ')}, in ${story.join(', ')}` : [];
   });
-  assert.deepEqual(faults, []);
+  assert.equal(faults.length, 0, faults.join('\n'));
+  assert.ok(
+    ours.skipped > 0 && theirs.skipped === 0,
+    `${ours.skipped} and ${theirs.skipped} skipped`,
+  );
+  t.diagnostic(`${ours.skipped} segments of short connections skipped the stack`);
   assert.deepEqual(ours.strays, theirs.strays);
 
   const all = theirs.sent.flat();

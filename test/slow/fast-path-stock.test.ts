@@ -1,9 +1,9 @@
 // The rules that common CNIs and firewalls write by themselves leave the fast path on.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { speedUp, talkOn } from '../lab/fast-path/index.ts';
+import { crossings, speedUp, talkOn } from '../lab/fast-path/index.ts';
 import { startFirewalld, startUfw } from '../lab/firewalls/index.ts';
-import { FAMILIES, Lab, TRANSPORTS } from '../lab/index.ts';
+import { eventually, FAMILIES, Lab, TRANSPORTS } from '../lab/index.ts';
 
 for (const [name, network, startFirewall] of [
   ['Calico with a policy', 'calico-vxlan'],
@@ -28,10 +28,19 @@ for (const [name, network, startFirewall] of [
       const connection = await client.connect(service.clusterIP(protocol, FAMILIES[i]));
       await speedUp([node], talkOn(connection), protocol);
     }
+    const ask = (protocol) => async (count) => {
+      while (count-- > 0) await client.probe(service.clusterIP(protocol));
+    };
+    await eventually(async () => {
+      assert.ok((await crossings([node], ask('TCP')))[0] < 4.5);
+      assert.ok((await crossings([node], ask('UDP')))[0] < 1.5);
+    });
     const { datapath } = JSON.parse((await node.holdfast.cli('status', '--json')).stdout);
     // k3s logs a pod's new packets, and ufw all that flannel then accepts. One-way streams stay new.
     const expected = startFirewall === startUfw ? /^one-way/ : /^one-way.* of /;
-    const wide = (datapath.fastPathHolds ?? []).filter(({ flows }) => !expected.test(flows));
+    const wide = (datapath.fastPathHolds ?? []).filter(
+      ({ flows }) => !expected.test(flows) && !/^short .* on port/.test(flows),
+    );
     assert.deepEqual(wide, []);
   });
 }

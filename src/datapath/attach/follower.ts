@@ -6,7 +6,7 @@ import { SettingsFlags } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
 import type { LocalRoute } from '../netlink/routes.ts';
 import type { Findings } from './findings.ts';
-import { type Hook, type HookOptions, planHooks } from './hooks.ts';
+import { type Hook, type HookOptions, planHooks, RAW_PROGRAMS } from './hooks.ts';
 import { NodeMap } from './node-map.ts';
 import type { Network } from './network.ts';
 import {
@@ -76,9 +76,9 @@ export class Follower {
   async converge(pass: Pass): Promise<void> {
     const { devices, programs, verify, findings } = pass;
     const view = await this.#begin(pass);
-    // A program that is loaded on demand is attached in the pass after that.
-    const hooks = planHooks(view.network, this.#options).filter(({ program }) =>
-      programs.has(program),
+    // These programs are loaded on demand, and attached in the pass after that.
+    const hooks = planHooks(view.network, this.#options).filter(
+      ({ program }) => programs.has(program) || !RAW_PROGRAMS.includes(program),
     );
     const xdpHooks = hooks.filter(({ mechanism }) => mechanism === 'xdp');
     // A program must find its device and the settings from its first packet on.

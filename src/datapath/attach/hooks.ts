@@ -15,6 +15,9 @@ export const SOCKET_CALLS = {
   connect6: 11,
 } as const;
 
+/** For devices with no Ethernet header. They take half of the verifier's time, and few nodes have one. */
+export const RAW_PROGRAMS = ['tc_ingress_raw', 'tc_egress_raw'];
+
 /** A place for one program. `target` is an ifindex, or a cgroup's id. */
 export type Place = { readonly target: number } & (
   | { readonly mechanism: 'tcx' | 'clsact'; readonly point: 'ingress' | 'egress' }

@@ -2,6 +2,7 @@
 import { type Address, joinHostPort } from '../../net/address.ts';
 import { nameOf } from '../maps/codec.ts';
 import {
+  EntryKind,
   fastBucketCodec,
   type FastFlow,
   FastMode,
@@ -62,7 +63,9 @@ export class FastPathView {
   ) {
     this.#holds = holds;
     this.#halt = halt;
-    this.#flows = new Map(flows.map((flow) => [nameOfRequest(requestOf(flow.key)), flow]));
+    // Short flows are gone before anyone could read of them.
+    const busy = flows.filter(({ kind }) => kind === EntryKind.BUSY);
+    this.#flows = new Map(busy.map((flow) => [nameOfRequest(requestOf(flow.key)), flow]));
   }
 
   static async read(tables: Tables): Promise<FastPathView> {

@@ -8,8 +8,8 @@ import { type Direction, DIRECTIONS } from '../netlink/clsact.ts';
 const LINK_KINDS = [undefined, 'veth', 'bond', 'team', 'vlan', 'macvlan'];
 /** The fast path leads up to a tunnel's device, and on from it. */
 const KNOWN_KINDS: Partial<Record<Interface['framing'], readonly Interface['kind'][]>> = {
-  ethernet: [...LINK_KINDS, 'vxlan'],
-  raw: ['tun'],
+  ethernet: [...LINK_KINDS, 'vxlan', 'geneve'],
+  raw: ['ipip', 'wireguard', 'tun'],
 };
 
 const CHECKSUMS = 'tx-checksum-ip-generic';
@@ -110,7 +110,8 @@ export function planDevices(facts: DeviceFacts): DevicePlan {
         (maySkipQueue && LINK_KINDS.includes(kind) && hooked.has(`xdp ${index}`)
           ? BypassFlags.TO_XDP
           : 0) |
-        (framing === 'raw' ? BypassFlags.TO_RAW : 0),
+        (framing === 'raw' ? BypassFlags.TO_RAW : 0) |
+        (kind === 'ipip' ? BypassFlags.TO_ROUTED : 0),
     );
 
     const vxlan = tc.vxlans.get(index);

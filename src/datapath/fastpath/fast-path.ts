@@ -28,6 +28,8 @@ export interface FastPathOptions {
 export interface FastPathFacts extends Omit<DeviceFacts, 'countsPeerRedirects'> {
   readonly hasIpsecPolicy: boolean;
   readonly holds: readonly Hold[];
+  /** Whether no rule at all has changed since the holds were found. */
+  readonly areHoldsExact: () => boolean;
   readonly sysctl: (name: string) => number;
 }
 
@@ -115,6 +117,8 @@ export class FastPath {
       tunnels: isOn && !holds.some((hold) => coversAll('tunnel', hold)) ? plan.tunnels : [],
       establishedSeconds: timeout('established'),
       closeWaitSeconds: timeout('close_wait'),
+      udpSeconds: sysctl('udp_timeout'),
+      leasesShortFlows: Number(facts.areHoldsExact()),
       isLiberal: sysctl('tcp_be_liberal'),
     });
     this.#sweep();
@@ -128,6 +132,11 @@ export class FastPath {
   /** Each flow's next packet crosses the stack, and may start a new lease. */
   endLeases(): void {
     if (this.#isStarted) this.#endLeases();
+  }
+
+  /** The same, and short flows get none until the next `renew`. */
+  pauseShortFlows(): void {
+    if (this.#isStarted) this.#endLeases({ leasesShortFlows: 0 });
   }
 
   /** Ends the leases, and gives none until the next `renew`. */

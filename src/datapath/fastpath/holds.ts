@@ -15,8 +15,11 @@ import type { Tables } from '../maps/table.ts';
 
 export type HoldReason = AgentConfig['shortCutDespite'][number];
 
-/** `unanswered` includes flows that are not tracked, and `tunnel` is VXLAN's outer packets. */
-export const ALL_TRAFFIC = ['answered', 'unanswered', 'tunnel'] as const;
+/**
+ * `unanswered` includes flows that are not tracked, `short` is young TCP connections and the answers
+ * to UDP queries, and `tunnel` is VXLAN's outer packets.
+ */
+export const ALL_TRAFFIC = ['answered', 'unanswered', 'short', 'tunnel'] as const;
 export type Traffic = (typeof ALL_TRAFFIC)[number];
 
 /** Each condition is on either end of a flow, before NAT or after it. */
@@ -49,6 +52,7 @@ const REASONS = { rules: Reason.RULES, accounting: Reason.ACCOUNTING, capture: R
 const TRAFFIC = {
   answered: HoldTraffic.ANSWERED,
   unanswered: HoldTraffic.UNANSWERED,
+  short: HoldTraffic.SHORT,
   tunnel: HoldTraffic.TUNNEL,
 };
 const IP_VERSIONS = { IPv4: 4, IPv6: 6 };
@@ -94,8 +98,12 @@ export function reportOf(hold: FastHold): HoldReport {
   const { traffic, ipVersion, protocol, lowestPort, highestPort } = hold;
   const isOrdinary = (traffic & TRAFFIC.answered) !== 0;
   const isOnlyTunnel = traffic === TRAFFIC.tunnel;
+  const rarer = [
+    ...(traffic & TRAFFIC.short ? ['short'] : []),
+    ...(traffic & TRAFFIC.unanswered ? ['one-way or untracked'] : []),
+  ];
   const kinds = [
-    ...(isOrdinary ? [] : ['one-way or untracked']),
+    ...(isOrdinary ? [] : [rarer.join(', ')]),
     ...(ipVersion ? [`IPv${ipVersion}`] : []),
     ...(protocol ? [protocol === PROTOCOL_NUMBERS.TCP ? 'TCP' : 'UDP'] : []),
   ];

@@ -124,7 +124,9 @@ export class Datapath {
     folder.lock();
     const datapath = new Datapath(options, hooks, folder);
     // BPF NAT must hook a new tunnel at once. Under netfilter NAT the table's fallback serves it meanwhile.
-    if (datapath.chosenNat === 'bpf') datapath.#installation.needRawPrograms();
+    if (datapath.chosenNat === 'bpf')
+      for (const feature of ['bpf-nat', 'raw-devices'] as const)
+        datapath.#installation.need(feature);
     datapath.#noteRawDevices(await options.devices.refresh());
     options.devices.outdate();
     await datapath.#installation.bringUpToDate();
@@ -288,7 +290,7 @@ export class Datapath {
 
   #noteRawDevices({ network }: Devices): void {
     if (network.interfaces.some((device) => device.framing === 'raw' && network.isEdge(device)))
-      this.#installation.needRawPrograms();
+      this.#installation.need('raw-devices');
   }
 
   /** Links never move to tables that have yet to be filled. */

@@ -10,6 +10,9 @@ import { Program } from '../bpf/program.ts';
 import { exists, namesIn, type PinFolder, readNote, writeNote } from '../bpf/pins.ts';
 import { currentMapName } from '../maps/former-names.ts';
 
+/** What is loaded only once the node needs it, and from then on for as long as the pins last. */
+export type Feature = 'bpf-nat' | 'dsr' | 'raw-devices';
+
 export interface Manifest {
   /** The version of everything stored, this manifest included. */
   readonly layout: number;
@@ -20,6 +23,8 @@ export interface Manifest {
   readonly flowSeed?: number;
   /** Whether the nf_conntrack module was loaded when the programs were. */
   readonly conntrackModule: boolean;
+  /** Before layout 3, all that there were. */
+  readonly features?: readonly Feature[];
   /** The programs also use an earlier flow table, whose flows have yet to be moved. */
   readonly movingFlows: boolean;
   /** The cookie of the network namespace that the links belong in. */

@@ -5,6 +5,7 @@ import { type BpfObject, closeObject } from '../bpf/object.ts';
 import { importFlows, startExpiry } from './maintenance.ts';
 import { type FlowBounds, within } from './flow-growth.ts';
 import {
+  type Feature,
   type Generation,
   isComplete,
   type Manifest,
@@ -19,9 +20,6 @@ import { planUpgrade, SERVICE_TABLES, type TableSizes } from './upgrade-plan.ts'
 
 /** Moving a million flows takes seconds, which a new pod should not have to wait. */
 const FOLLOW_DEVICES_MS = 200;
-
-/** For devices with no Ethernet header. They take half of the verifier's time, and few nodes have one. */
-const RAW_PROGRAMS = ['tc_ingress_raw', 'tc_egress_raw'];
 
 /** Points every attachment at the programs of the current generation. */
 type SwapLinks = () => Promise<void>;
@@ -39,7 +37,7 @@ export class Installation {
   #current: Generation | undefined;
   /** Whether the links and the expiry timer are known to use the current generation. */
   #isActive = false;
-  #needsRawPrograms: boolean;
+  readonly #features: Set<Feature>;
 
   constructor(folder: PinFolder, object: BpfObject, flows: FlowBounds, swapLinks: SwapLinks) {
     this.#folder = folder;
@@ -48,7 +46,7 @@ export class Installation {
     const manifest = readManifest(folder, layoutOf(object));
     if (manifest) requireThisNetns(folder, manifest);
     this.#maxFlows = within(flows, manifest?.maxFlows ?? 0);
-    this.#needsRawPrograms = manifest !== undefined && hasRawPrograms(manifest);
+    this.#features = new Set(manifest && featuresOf(manifest));
     folder.discardStaging();
     this.#current = manifest && openGeneration(folder, manifest);
   }
@@ -58,9 +56,9 @@ export class Installation {
     return this.#current;
   }
 
-  /** From the next `bringUpToDate`, and for as long as the pins last. */
-  needRawPrograms(): void {
-    this.#needsRawPrograms = true;
+  /** From the next load. */
+  need(feature: Feature): void {
+    this.#features.add(feature);
   }
 
   /** Loads nothing, and writes nothing, if what is pinned is what this agent would load. */
@@ -74,6 +72,7 @@ export class Installation {
 
   async grow(sizes: TableSizes): Promise<void> {
     await this.bringUpToDate();
+    if (sizes.dsr_ports) this.need('dsr');
     await this.#replace(sizes);
     await this.#activate();
   }
@@ -109,7 +108,7 @@ export class Installation {
       build !== this.#object.id ||
       maxFlows !== this.#maxFlows ||
       conntrackModule !== hasConntrackModule() ||
-      this.#needsRawPrograms !== hasRawPrograms(this.current.manifest)
+      this.#features.size > featuresOf(this.current.manifest).length
     );
   }
 
@@ -126,8 +125,7 @@ export class Installation {
       sizes,
       cpus().length,
     );
-    const without = this.#needsRawPrograms ? [] : RAW_PROGRAMS;
-    const next = await loadGeneration(this.#object, this.#maxFlows, old, plan, without);
+    const next = await loadGeneration(this.#object, this.#maxFlows, old, plan, this.#features);
     try {
       if (!old || hasLostServices(old)) rmSync(this.#folder.serving, { force: true });
       pinGeneration(this.#folder, next);
@@ -163,8 +161,8 @@ export class Installation {
   }
 }
 
-function hasRawPrograms({ programs }: Manifest): boolean {
-  return RAW_PROGRAMS.every((name) => programs.includes(name));
+function featuresOf({ features = ['bpf-nat', 'raw-devices'] }: Manifest): readonly Feature[] {
+  return features;
 }
 
 function hasLostServices({ manifest, maps }: Generation): boolean {

@@ -3,12 +3,13 @@ import { randomInt } from 'node:crypto';
 import { existsSync } from 'node:fs';
 import { release } from 'node:os';
 import { hasErrno, HoldfastError, messageOf } from '../../errors.ts';
+import { RAW_PROGRAMS } from '../attach/hooks.ts';
 import { addon } from '../bpf/addon.ts';
 import type { BpfMap } from '../bpf/map.ts';
 import { type BpfObject, closeObject, type LoadedObject } from '../bpf/object.ts';
 import { encode } from '../maps/codec.ts';
 import { loadOptionsCodec } from '../maps/layout.gen.ts';
-import type { Generation } from './generation.ts';
+import type { Feature, Generation } from './generation.ts';
 import { deferTo, previousMapsOf } from './flow-migration.ts';
 import { conntrackSupport } from './kernel-features.ts';
 import { flowTableOf } from './map-sizes.ts';
@@ -37,7 +38,7 @@ export async function loadGeneration(
   maxFlows: number,
   old: Generation | undefined,
   { kept, copied, sizes, movesFlows }: UpgradePlan,
-  without: readonly string[] = [],
+  features: ReadonlySet<Feature>,
 ): Promise<Generation> {
   const oldMaps = old?.maps ?? new Map<string, BpfMap>();
   const reuse = Object.fromEntries([...oldMaps].filter(([name]) => kept.includes(name)));
@@ -54,8 +55,10 @@ export async function loadGeneration(
     weakOrdering: Number(process.arch !== 'x64'),
     movesFlows: Number(movingFlows),
     hasConntrack: Number(conntrackSupport().state === 'usable'),
-    hasDsr: Number((sizes.dsr_ports ?? reuse.dsr_ports?.info.maxEntries ?? 0) > 1),
+    hasDsr: Number(features.has('dsr')),
+    hasBpfNat: Number(features.has('bpf-nat')),
   };
+  const without = features.has('raw-devices') ? [] : RAW_PROGRAMS;
 
   let loaded: LoadedObject | undefined;
   try {
@@ -85,6 +88,7 @@ export async function loadGeneration(
     build: object.id,
     maxFlows,
     conntrackModule,
+    features: [...features],
     flowSeed,
     movingFlows,
     netns: String(addon.netnsCookie()),

@@ -78,10 +78,12 @@ export function chainsOf(options: RulesetOptions, copy: Copy): ChainSpec[] {
   const chainsAt = (hook: DnatHook): ChainSpec[] => [
     { name: `${hook}-apply-or-yield`, rules: applyOrYieldRules(hook, options) },
     { name: `${hook}-apply`, rules: applyRules(hook, mark) },
+    { name: `${hook}-tagged`, rules: taggedRules(hook, options) },
     ...(copy === 'owned' ? [natChain(`${hook}-claim`, hook, PRIORITIES.claim, [claim])] : []),
     natChain(hook, hook, PRIORITIES.early, [
       ...(copy === 'plain' ? [leaveIfClaimed] : []),
-      ...earlyRules(hook, options),
+      [...isTagged, nft.jump(`${hook}-tagged`)],
+      ...findList(hook, options, [...setPriority(TagBits.FALLBACK), nft.goTo('defer')]),
     ]),
     natChain(`${hook}-late`, hook, PRIORITIES.late[copy], lateRules(hook, options)),
   ];
@@ -107,7 +109,8 @@ function natChain(
   return { name, base: { type: 'nat', hook: HOOKS[hook], priority }, rules };
 }
 
-function earlyRules(hook: DnatHook, options: RulesetOptions): Rule[] {
+/** In a chain of their own, since most new connections are no Service's. */
+function taggedRules(hook: DnatHook, options: RulesetOptions): Rule[] {
   const rejectUnknownPort = FAMILIES.map((family) => [
     ...has('priority', ~TagBits.BAND_MASK, TagBits.REJECT),
     ...isFamily(family),
@@ -119,8 +122,7 @@ function earlyRules(hook: DnatHook, options: RulesetOptions): Rule[] {
     [...isForFallback, nft.accept()],
     ...ifTagIsOfFrontend(hook, options, `${hook}-apply-or-yield`),
     ...(hook === 'prerouting' ? rejectUnknownPort : []),
-    untag,
-    ...findList(hook, options, [...setPriority(TagBits.FALLBACK), nft.goTo('defer')]),
+    setPriority(0),
   ];
 }
 
@@ -148,7 +150,7 @@ function ifTagIsOfFrontend(hook: DnatHook, options: RulesetOptions, chain: strin
       nft.isIn(SETS[family].frontends.name),
       nft.jump(chain),
     ];
-  }).map((rule) => [...isTagged, ...rule]);
+  });
 }
 
 function applyOrYieldRules(hook: DnatHook, options: RulesetOptions): Rule[] {

@@ -136,20 +136,21 @@ export interface Answer {
   /** Each message without its netlink header. */
   readonly payloads: Buffer[];
   /** The kernel's list changed while it was being dumped, so something may be missing. */
-  readonly interrupted: boolean;
+  interrupted: boolean;
 }
 
 /** Throws if the kernel refused, with the errno's name as `code` and the kernel's own words. */
 export function parseAnswer(bytes: Buffer): Answer {
-  const payloads = [];
-  let interrupted = false;
-  for (const { type, flags, payload } of messagesIn(bytes)) {
-    interrupted ||= (flags & NLM_F_DUMP_INTR) !== 0;
-    if (type === NLMSG_ERROR) checkStatus(payload, 4 + HEADER_BYTES);
-    else if (type === NLMSG_DONE) checkStatus(payload, 4);
-    else payloads.push(payload);
-  }
-  return { payloads, interrupted };
+  const answer = { payloads: [], interrupted: false };
+  for (const each of messagesIn(bytes)) addToAnswer(answer, each);
+  return answer;
+}
+
+export function addToAnswer(answer: Answer, { type, flags, payload }: Message): void {
+  answer.interrupted ||= (flags & NLM_F_DUMP_INTR) !== 0;
+  if (type === NLMSG_ERROR) checkStatus(payload, 4 + HEADER_BYTES);
+  else if (type === NLMSG_DONE) checkStatus(payload, 4);
+  else answer.payloads.push(payload);
 }
 
 function checkStatus(payload: Buffer, attributesAt: number): void {

@@ -1,6 +1,5 @@
 // Requests to netfilter's netlink subsystems.
 import { closeSync } from 'node:fs';
-import { setImmediate as nextTurn } from 'node:timers/promises';
 import { addon } from '../bpf/addon.ts';
 import {
   Attributes,
@@ -13,8 +12,6 @@ import {
 } from './message.ts';
 import { transaction, trialOf } from './nft-messages.ts';
 import { dumpFrom } from './request.ts';
-
-const ITEMS_A_TURN = 100;
 
 export function nfgenmsg(family: number): Buffer {
   return Buffer.from([family, 0, 0, 0]);
@@ -56,14 +53,5 @@ function exchange(batch: Buffer): void {
     parseAnswer(addon.netlinkExchange(fd, batch));
   } finally {
     closeSync(fd);
-  }
-}
-
-/** Visits a long list without holding up the event loop. */
-export async function inTurns<T>(items: Iterable<T>, visit: (item: T) => void): Promise<void> {
-  let count = 0;
-  for (const item of items) {
-    visit(item);
-    if (++count % ITEMS_A_TURN === 0) await nextTurn();
   }
 }

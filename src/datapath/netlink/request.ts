@@ -1,6 +1,10 @@
+import { inTurns } from '../../turns.ts';
 import { addon } from '../bpf/addon.ts';
 import {
+  addToAnswer,
+  type Answer,
   message,
+  messagesIn,
   NETLINK_ROUTE,
   NLM_F_ACK,
   NLM_F_DUMP,
@@ -31,8 +35,10 @@ export async function dumpFrom(
 ): Promise<Buffer[]> {
   const question = message(type, NLM_F_REQUEST | NLM_F_DUMP, parts);
   for (let attempt = 0; attempt < DUMP_ATTEMPTS; attempt++) {
-    const { payloads, interrupted } = parseAnswer(await addon.netlinkRequest(protocol, question));
-    if (!interrupted) return payloads;
+    const answer: Answer = { payloads: [], interrupted: false };
+    const bytes = await addon.netlinkRequest(protocol, question);
+    await inTurns(messagesIn(bytes), (each) => addToAnswer(answer, each));
+    if (!answer.interrupted) return answer.payloads;
   }
   throw new Error('the network configuration kept changing while it was being read');
 }

@@ -1,13 +1,12 @@
 // Gathers what plan.ts needs. What no event announces is read afresh each time, and the rules are
 // walked again only when they or the devices have changed.
-import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { DeviceFacts } from '../../datapath/fastpath/devices.ts';
 import type { Hold, HoldReason } from '../../datapath/fastpath/holds.ts';
 import { readAccounting, readCaptures } from '../observe/listeners.ts';
 import { readOpaqueHooks } from '../observe/opaque-hooks.ts';
 import type { Table } from '../observe/rules/model.ts';
-import { calicoTraitsOf, type HoldFacts, merge, planHolds } from './plan.ts';
-import { holdsOfRules, walkRules } from './rules.ts';
+import { calicoTraitsOf, type HoldFacts, planHolds } from './plan.ts';
+import { holdsOfRules } from './rules.ts';
 import { deviceFinder } from './scope.ts';
 
 export interface HoldSources extends Pick<DeviceFacts, 'network' | 'tc' | 'hooks'> {
@@ -49,11 +48,6 @@ export class HoldFinder {
 
 async function walk({ tables, network, tc }: HoldSources): Promise<Walked> {
   const ports = new Set([...tc.vxlans.values()].flatMap((each) => (each.isPlain ? each.port : [])));
-  const devicesOf = deviceFinder(network.interfaces);
-  const holds = [];
-  for (const findings of walkRules(tables, [...ports])) {
-    holds.push(holdsOfRules(findings, devicesOf));
-    await nextTurn();
-  }
-  return { ofRules: merge(holds.flat()), calico: calicoTraitsOf(tables) };
+  const ofRules = await holdsOfRules(tables, [...ports], deviceFinder(network.interfaces));
+  return { ofRules, calico: calicoTraitsOf(tables) };
 }

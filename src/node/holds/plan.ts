@@ -1,10 +1,10 @@
 // Decides which flows must stay on the stack, and for whom. Nothing here has effects.
 import type { Interface, Network } from '../../datapath/attach/network.ts';
 import { ALL_TRAFFIC, type Hold, type HoldReason } from '../../datapath/fastpath/holds.ts';
-import { FAST_HOLDS } from '../../datapath/maps/layout.gen.ts';
 import type { Accounting, Capture } from '../observe/listeners.ts';
 import type { OpaqueHook } from '../observe/opaque-hooks.ts';
 import type { Table } from '../observe/rules/model.ts';
+import { MergedHolds } from './merge.ts';
 
 export interface HoldFacts {
   readonly network: Network;
@@ -35,12 +35,13 @@ export function planHolds(facts: HoldFacts, despite: readonly HoldReason[]): Hol
     ...holdsOfAccounting(facts),
     ...facts.captures.flatMap((capture) => holdsOfCapture(capture, facts)),
   ].filter(({ reason }) => !despite.includes(reason));
-  const atEdges = holds.flatMap((hold) =>
-    hold.device === undefined
-      ? hold
-      : edgesOf(hold.device, facts).map(({ index }) => ({ ...hold, device: index })),
-  );
-  return fit(merge(atEdges)).sort((a, b) => narrowness(a) - narrowness(b));
+  const atEdges = new MergedHolds();
+  for (const hold of holds) {
+    if (hold.device === undefined) atEdges.add(hold);
+    else
+      for (const { index } of edgesOf(hold.device, facts)) atEdges.add({ ...hold, device: index });
+  }
+  return atEdges.fitted().sort((a, b) => narrowness(a) - narrowness(b));
 }
 
 export function calicoTraitsOf(tables: readonly Table[]): CalicoTraits {
@@ -85,49 +86,6 @@ function edgesOf(index: number, { network, lowers }: HoldFacts): Interface[] {
   return network.interfaces.filter(
     (each) => network.isEdge(each) && (each.master === index || each.index === lowers.get(index)),
   );
-}
-
-/** Makes one hold of those that differ only in traffic, family or protocol. */
-export function merge(holds: readonly Hold[]): Hold[] {
-  const merged = new Map<string, Hold>();
-  for (const hold of holds) {
-    const { cause, address, ports, device } = hold;
-    const key = [cause, address?.bits, address?.mask, ports, device].join('\0');
-    const other = merged.get(key);
-    merged.set(key, other ? union(other, hold) : hold);
-  }
-  return [...merged.values()];
-}
-
-function union(a: Hold, b: Hold): Hold {
-  return {
-    ...a,
-    traffic: ALL_TRAFFIC.filter((each) => a.traffic.includes(each) || b.traffic.includes(each)),
-    family: a.family === b.family ? a.family : undefined,
-    protocol: a.protocol === b.protocol ? a.protocol : undefined,
-  };
-}
-
-/** Widens the largest group of holds to one hold for all its traffic, until they fit. */
-function fit(holds: Hold[]): Hold[] {
-  if (holds.length <= FAST_HOLDS) return holds;
-  const groups = new Map<string, Hold[]>();
-  for (const hold of holds) {
-    const key = [hold.reason, hold.traffic].join();
-    const group = groups.get(key) ?? [];
-    groups.set(key, group);
-    group.push(hold);
-  }
-  const [largest = [], ...others] = [...groups.values()].sort((a, b) => b.length - a.length);
-  const { reason, cause, traffic, family, protocol } = largest.reduce(union);
-  const widened = {
-    reason,
-    cause: `${largest.length} such as ${cause}`,
-    traffic,
-    family,
-    protocol,
-  };
-  return fit([widened, ...others.flat()]);
 }
 
 function narrowness({ traffic, family, protocol, address, ports, device }: Hold): number {

@@ -1,6 +1,7 @@
 // The holds that the node's firewall calls for. Nothing here has effects.
 import type { Hold, Traffic } from '../../datapath/fastpath/holds.ts';
 import { FAMILIES, type Family, PROTOCOL_NUMBERS } from '../../net/address.ts';
+import { inTurns, someInTurns } from '../../turns.ts';
 import { describeRule } from '../observe/rules/describe.ts';
 import {
   type BaseChain,
@@ -11,15 +12,18 @@ import {
   ROUTE_TYPE,
   type Table,
 } from '../observe/rules/model.ts';
+import {
+  SHORT_PROTOCOLS,
+  type ShortProtocol,
+  SKIPPING_FLAGS,
+  tellingTests,
+} from '../observe/rules/short-flows.ts';
 import type { Packets } from '../observe/rules/truth.ts';
+import { MergedHolds } from './merge.ts';
 import { type DeviceFinder, scopesOf } from './scope.ts';
-import { type Finding, findPerPacketRules, perPacketOf } from './walk.ts';
+import { findPerPacketRules, perPacketOf } from './walk.ts';
 
 const CONNTRACK_PRIORITY = -200;
-/** ACK, with any of PSH, ECE and CWR. All other TCP packets cross the stack. */
-const TCP_FLAGS = [0x10n, 0x18n].flatMap((flags) =>
-  [0n, 0x40n, 0x80n, 0xc0n].map((ecn) => flags | ecn),
-);
 const DONT_FRAGMENT = 0x4000n;
 const FORWARDED: readonly Hook[] = ['ingress', 'prerouting', 'forward', 'postrouting', 'egress'];
 
@@ -39,20 +43,15 @@ const FLOWS = FAMILIES.flatMap((family): Kind[] => [
   { traffic: 'unanswered', family, protocol: 'UDP', state: CT_STATE.new },
   { traffic: 'unanswered', family, protocol: 'TCP', state: CT_STATE.untracked },
   { traffic: 'unanswered', family, protocol: 'UDP', state: CT_STATE.untracked },
+  { traffic: 'short', family, protocol: 'TCP', state: CT_STATE.established },
+  { traffic: 'short', family, protocol: 'UDP', state: CT_STATE.established },
 ]);
 
-export interface RuleFindings {
-  readonly table: Table;
-  readonly base: BaseChain;
-  readonly kind: Kind;
-  readonly findings: readonly Finding[];
-}
-
-/** Each step is one walk, so that the caller can let the event loop run in between. */
-export function* walkRules(
+export async function holdsOfRules(
   tables: readonly Table[],
   tunnelPorts: readonly number[],
-): Generator<RuleFindings> {
+  devicesOf: DeviceFinder,
+): Promise<Hold[]> {
   const tunnels = tunnelPorts.flatMap((port) =>
     [CT_STATE.new, CT_STATE.untracked].map((state): Kind => ({
       traffic: 'tunnel',
@@ -62,35 +61,35 @@ export function* walkRules(
       port,
     })),
   );
+  const holds = new MergedHolds();
   for (const table of tables) {
-    const chains = [...table.outlines.values()];
-    if (!chains.some((rules) => rules.some((rule) => perPacketOf(rule, table)))) continue;
+    const kinds = await kindsToWalk(table, [...FLOWS, ...tunnels]);
     for (const base of table.bases) {
-      for (const kind of [...FLOWS, ...tunnels].filter((each) => meets(each, table, base))) {
-        const findings = findPerPacketRules(table, base, packetsOf(kind, base));
-        yield { table, base, kind, findings };
+      for (const kind of kinds.filter((each) => meets(each, table, base))) {
+        const short = kind.traffic === 'short' ? kind.protocol : undefined;
+        const findings = await findPerPacketRules(table, base, packetsOf(kind, base), short);
+        await inTurns(findings, ({ rule, name, guards }) => {
+          const { traffic, family, protocol } = kind;
+          const cause = `${name} in ${describeRule(table, rule)}`;
+          const all = base.devices ? [base.devices, ...guards] : guards;
+          for (const scope of scopesOf(all, table, family, devicesOf))
+            holds.add({ reason: 'rules', cause, traffic: [traffic], family, protocol, ...scope });
+        });
       }
     }
   }
+  return holds.fitted();
 }
 
-export function holdsOfRules(
-  { table, base, kind, findings }: RuleFindings,
-  devicesOf: DeviceFinder,
-): Hold[] {
-  const { traffic, family, protocol } = kind;
-  return findings.flatMap(({ rule, name, guards }) => {
-    const cause = `${name} in ${describeRule(table, rule)}`;
-    const all = base.devices ? [base.devices, ...guards] : guards;
-    return scopesOf(all, table, family, devicesOf).map((scope): Hold => ({
-      reason: 'rules',
-      cause,
-      traffic: [traffic],
-      family,
-      protocol,
-      ...scope,
-    }));
-  });
+/** Most tables have no rule that could cause a hold. */
+async function kindsToWalk(table: Table, kinds: readonly Kind[]): Promise<readonly Kind[]> {
+  const rules = [...table.outlines.values()].flat();
+  if (await someInTurns(rules, (rule) => perPacketOf(rule, table))) return kinds;
+  const told: ShortProtocol[] = [];
+  for (const protocol of SHORT_PROTOCOLS)
+    if (await someInTurns(rules, (rule) => tellingTests(rule, protocol).length))
+      told.push(protocol);
+  return kinds.filter(({ traffic, protocol }) => traffic === 'short' && told.includes(protocol));
 }
 
 function meets({ traffic, family }: Kind, table: Table, { type, hook }: BaseChain): boolean {
@@ -101,7 +100,7 @@ function meets({ traffic, family }: Kind, table: Table, { type, hook }: BaseChai
   return traffic === 'tunnel' ? hook !== 'forward' : FORWARDED.includes(hook);
 }
 
-function packetsOf({ family, protocol, state, port }: Kind, base: BaseChain): Packets {
+function packetsOf({ traffic, family, protocol, state, port }: Kind, base: BaseChain): Packets {
   const { type, hook, priority } = base;
   const isEarly = hook === 'prerouting' || hook === 'output';
   const mayPrecedeConntrack =
@@ -112,7 +111,7 @@ function packetsOf({ family, protocol, state, port }: Kind, base: BaseChain): Pa
     etherType: [ETHER_TYPES[family]],
     protocol: [BigInt(PROTOCOL_NUMBERS[protocol])],
     ctState: mayPrecedeConntrack ? [state, CT_STATE.invalid] : [state],
-    tcpFlags: TCP_FLAGS,
+    tcpFlags: SKIPPING_FLAGS[traffic === 'short' ? 'young' : 'busy'],
     fragment: [0n, DONT_FRAGMENT],
     hasExtensionHeader: [0n],
     dport: port === undefined ? undefined : [BigInt(port)],

@@ -1,5 +1,6 @@
 // The allow-list's walk: which rules could treat two packets of one flow differently, or must see
 // them all. It follows a base chain up to the first rule that surely ends it. Nothing here has effects.
+import { isTurnOver, nextTurn } from '../../turns.ts';
 import {
   type BaseChain,
   type Match,
@@ -8,6 +9,7 @@ import {
   type Table,
   valuesOf,
 } from '../observe/rules/model.ts';
+import { onlyAdjustsSyns, type ShortProtocol, tellingTests } from '../observe/rules/short-flows.ts';
 import { type Packets, truthOf } from '../observe/rules/truth.ts';
 import { Values, type Verdict } from '../observe/rules/values.ts';
 
@@ -49,29 +51,35 @@ const RETURNED: Summary = { ...DROPPED, mayReturn: true };
  * A rule that only doomed packets reach is left out, such as a rate-limited log before a drop: a
  * flow that is dropped never gets a lease.
  */
-export function findPerPacketRules(table: Table, base: BaseChain, packets: Packets): Finding[] {
+export async function findPerPacketRules(
+  table: Table,
+  base: BaseChain,
+  packets: Packets,
+  short?: ShortProtocol,
+): Promise<Finding[]> {
   const summaries = new Map<string, Summary>();
 
-  const summaryOf = (chain: string): Summary => {
+  const summaryOf = async (chain: string): Promise<Summary> => {
     let summary = summaries.get(chain);
     if (summary) return summary;
     // Chains that were read at different moments may seem to form a loop.
     summaries.set(chain, RETURNED);
-    summaries.set(chain, (summary = summarise(reachableBranches(chain))));
+    summaries.set(chain, (summary = await summarise(await reachableBranches(chain))));
     return summary;
   };
 
-  const targetOf = ({ verdict }: Branch): Summary => {
+  const targetOf = ({ verdict }: Branch): Summary | Promise<Summary> => {
     if (!verdict || verdict.kind === 'return') return RETURNED;
     if ('chain' in verdict) return summaryOf(verdict.chain);
     return verdict.kind === 'accept' ? ACCEPTED : DROPPED;
   };
 
-  const reachableBranches = (chain: string): [Branch, Summary][] => {
+  const reachableBranches = async (chain: string): Promise<[Branch, Summary][]> => {
     const reached: [Branch, Summary][] = [];
     for (const rule of table.outlines.get(chain) ?? []) {
-      for (const branch of branchesOf(rule, table, packets)) {
-        const target = targetOf(branch);
+      if (isTurnOver()) await nextTurn();
+      for (const branch of branchesOf(rule, table, packets, short)) {
+        const target = await targetOf(branch);
         reached.push([branch, target]);
         if (branch.isCertain && !(target.mayReturn && comesBack(branch))) return reached;
       }
@@ -79,16 +87,17 @@ export function findPerPacketRules(table: Table, base: BaseChain, packets: Packe
     return reached;
   };
 
-  return summaryOf(base.name).findings.filter(
+  return (await summaryOf(base.name)).findings.filter(
     ({ mayBeAccepted, mayReturn }) => mayBeAccepted || (mayReturn && !base.dropsByPolicy),
   );
 }
 
 /** Works from the last branch to the first, since a packet's fate depends on what follows. */
-function summarise(branches: [Branch, Summary][]): Summary {
+async function summarise(branches: [Branch, Summary][]): Promise<Summary> {
   const findings: (Finding & Fate)[] = [];
   let rest: Fate = RETURNED;
   for (const [branch, target] of branches.reverse()) {
+    if (isTurnOver()) await nextTurn();
     const { rule, guards, perPacket } = branch;
     const after = comesBack(branch) ? rest : RETURNED;
     const taken = then(target, after);
@@ -97,7 +106,7 @@ function summarise(branches: [Branch, Summary][]): Summary {
       if (survives(fate))
         findings.push({ ...inner, ...fate, guards: [...guards, ...inner.guards] });
     }
-    if (perPacket) {
+    if (perPacket && findings.length <= MOST_FINDINGS) {
       const fate = perPacket.isConditional ? either(taken, rest) : taken;
       const { name } = perPacket;
       if (survives(fate)) findings.push({ rule, name, guards: perPacket.guards, ...fate });
@@ -136,10 +145,18 @@ function either(a: Fate, b: Fate): Fate {
 }
 
 /** Leaves out what the packets cannot match. */
-function branchesOf(rule: Rule, table: Table, packets: Packets): Branch[] {
+function branchesOf(rule: Rule, table: Table, packets: Packets, short?: ShortProtocol): Branch[] {
   const truth = (match: Match): string => truthOf(match, valuesOf(match, table), packets);
   const { matches: guards, verdictMap } = rule;
+  if (short === 'TCP' && onlyAdjustsSyns(rule, table)) return [];
   let perPacket = perPacketOf(rule, table);
+  if (
+    short &&
+    tellingTests(rule, short).some((each) => each === verdictMap || truth(each) === 'maybe')
+  ) {
+    const name = short === 'TCP' ? 'a test of TCP flags' : 'a test of ports';
+    perPacket = { name, guards, ...perPacket, isConditional: true };
+  }
   if (perPacket?.guards.some((match) => truth(match) === 'no')) perPacket = undefined;
   const truths = guards.map(truth);
   const isCertain = truths.every((each) => each === 'yes');

@@ -2,14 +2,17 @@
 import { EventEmitter } from 'node:events';
 import type { Devices } from '../../datapath/attach/follower.ts';
 import { addon } from '../../datapath/bpf/addon.ts';
+import type { Destinations } from '../../datapath/netfilter/fields.ts';
 import { watchFilters } from '../../datapath/netlink/clsact.ts';
 import { watchInterfaces } from '../../datapath/netlink/interfaces.ts';
 import { NETLINK_ROUTE, NETLINK_XFRM } from '../../datapath/netlink/message.ts';
 import { watchRoutes } from '../../datapath/netlink/routes.ts';
 import { hasErrno } from '../../errors.ts';
+import { affectedByBpfNat } from '../hidden.ts';
 import type { Job } from '../loop.ts';
 import { findKubeProxy, type KubeProxySearch } from './kube-proxy.ts';
 import type { KubeProxy } from './kube-proxy-verdict.ts';
+import { namedByOwnNat } from './own-nat.ts';
 import { Reading } from './reading.ts';
 import type { Change } from './rules/nftables.ts';
 import { RuleReader } from './rules/reader.ts';
@@ -55,6 +58,9 @@ export class Observer extends EventEmitter<{ changed: [NodePart]; read: [Read] }
   readonly rules = new Reading(() => this.#ruleReader.read());
   /** The same, but still current after a change that cannot matter to the fast path's holds. */
   readonly rulesForHolds = new Reading(() => this.rules.refresh());
+  /** These follow from the rules and IPsec policies, as of the last `read`. */
+  ownNat: readonly Destinations[] = [];
+  affectedByBpfNat: readonly string[] = [];
   readonly #ruleReader = new RuleReader();
 
   constructor(options: ObserverOptions) {
@@ -90,6 +96,8 @@ export class Observer extends EventEmitter<{ changed: [NodePart]; read: [Read] }
   get jobs(): Record<Read, Job> {
     const refresh = (read: Read, reading: Reading<unknown>) => async (): Promise<void> => {
       await reading.refresh();
+      if (read === 'read-rules') this.ownNat = await namedByOwnNat(this.rules.latest ?? []);
+      if (read === 'read-rules' || read === 'read-ipsec') await this.#findAffected();
       this.emit('read', read);
     };
     return {
@@ -117,6 +125,14 @@ export class Observer extends EventEmitter<{ changed: [NodePart]; read: [Read] }
           ),
       },
     };
+  }
+
+  /** The two reads run side by side, and the later one must have the last word. */
+  async #findAffected(): Promise<void> {
+    const [rules, ipsec] = [this.rules.latest, this.ipsec.latest];
+    const affected = await affectedByBpfNat(rules ?? [], ipsec ?? []);
+    if (rules === this.rules.latest && ipsec === this.ipsec.latest)
+      this.affectedByBpfNat = affected;
   }
 
   #rulesChanged(change: Change): void {

@@ -5,6 +5,7 @@
 import type { Destinations } from '../../datapath/netfilter/fields.ts';
 import { PRIORITIES } from '../../datapath/netfilter/ruleset.ts';
 import { FAMILIES, type Family } from '../../net/address.ts';
+import { isTurnOver, nextTurn } from '../../turns.ts';
 import {
   type BaseChain,
   FAMILY_NUMBERS,
@@ -34,13 +35,15 @@ interface Named {
 }
 
 /** A rule that names only ports is taken to mean NodePorts, which have the unspecified address. */
-export function namedByOwnNat(tables: readonly Table[]): Destinations[] {
-  return FAMILIES.flatMap((family) => {
-    const named = tables
-      .filter(({ families, place }) => families.includes(family) && !BEHIND_KUBE_PROXY.has(place))
-      .flatMap((table) =>
-        table.bases.filter(followsTags).flatMap((base) => namedIn(table, base, family)),
-      );
+export async function namedByOwnNat(tables: readonly Table[]): Promise<Destinations[]> {
+  const destinations: Destinations[][] = [];
+  for (const family of FAMILIES) {
+    const named: Named[] = [];
+    for (const table of tables) {
+      if (!table.families.includes(family) || BEHIND_KUBE_PROXY.has(table.place)) continue;
+      for (const base of table.bases.filter(followsTags))
+        await findNamed(table, base, family, named);
+    }
     const addresses = merged(
       named.flatMap((each) => each.addresses ?? []),
       1n,
@@ -51,7 +54,7 @@ export function namedByOwnNat(tables: readonly Table[]): Destinations[] {
       0n,
       BigInt(LAST_PORT),
     );
-    return [
+    destinations.push([
       ...addresses.map((range): Destinations => ({
         family,
         addresses: range,
@@ -62,8 +65,9 @@ export function namedByOwnNat(tables: readonly Table[]): Destinations[] {
         addresses: [0n, 0n],
         ports: [Number(first), Number(last)],
       })),
-    ];
-  });
+    ]);
+  }
+  return destinations.flat();
 }
 
 /** An earlier chain comes ahead by itself, and a later one comes after kube-proxy too. */
@@ -72,15 +76,20 @@ function followsTags({ type, hook, priority }: BaseChain): boolean {
   return isDnat && priority >= PRIORITIES.early && priority <= DSTNAT;
 }
 
-function namedIn(table: Table, base: BaseChain, family: Family): Named[] {
+async function findNamed(
+  table: Table,
+  base: BaseChain,
+  family: Family,
+  found: Named[],
+): Promise<void> {
   const anywhere: Range[] = [[0n, LAST_ADDRESS[family]]];
-  const found: Named[] = [];
   const visited = new Set<string>();
-  const visit = (chain: string, outer: Named): void => {
+  const visit = async (chain: string, outer: Named): Promise<void> => {
     const way = `${chain} ${outer.addresses?.join() ?? ''} ${outer.ports?.join() ?? ''}`;
     if (visited.has(way) || BEHIND_KUBE_PROXY.has(chain)) return;
     visited.add(way);
     for (const rule of table.chains.get(chain) ?? []) {
+      if (isTurnOver()) await nextTurn();
       const number = FAMILY_NUMBERS[family];
       if (rangesOf(table, rule, 'family')?.every(([low, high]) => number < low || high < number))
         continue;
@@ -94,11 +103,10 @@ function namedIn(table: Table, base: BaseChain, family: Family): Named[] {
           base.priority < DSTNAT && !named.addresses ? { ...named, addresses: anywhere } : named,
         );
       for (const verdict of verdictsOf(rule, table))
-        if ('chain' in verdict) visit(verdict.chain, named);
+        if ('chain' in verdict) await visit(verdict.chain, named);
     }
   };
-  visit(base.name, { addresses: undefined, ports: undefined });
-  return found;
+  await visit(base.name, { addresses: undefined, ports: undefined });
 }
 
 /** The values that the rule asks for, if any. `ifUnread` stands for those of a set that was not read. */
@@ -122,7 +130,7 @@ function rangesOf(table: Table, rule: Rule, field: Field, ifUnread?: Range[]): R
 /** In order, within the bounds, and with no overlap. */
 function merged(ranges: readonly Range[], lowest: bigint, highest: bigint): Range[] {
   const result: [bigint, bigint][] = [];
-  for (const [low, high] of ranges.toSorted(([a], [b]) => Number(a - b))) {
+  for (const [low, high] of ranges.toSorted(([a], [b]) => (a < b ? -1 : 1))) {
     const last = result.at(-1);
     if (high < lowest || high > highest) continue;
     if (!last || low > last[1]) result.push([low < lowest ? lowest : low, high]);

@@ -15,7 +15,7 @@ const FULL_GSO = { segments: 65_535, bytes: 65_536 };
 const IFLA_INFO = { KIND: 1, DATA: 2 };
 const RTEXT_FILTER_SKIP_STATS = 0x8;
 const VXLAN = { TOS: 6, PORT_RANGE: 10, PORT: 15, DF: 29 };
-const COLLECT_METADATA: Readonly<Record<string, number>> = { vxlan: 25 };
+const COLLECT_METADATA: Readonly<Record<string, number>> = { vxlan: 25, geneve: 6, ipip: 19 };
 /** PROXY, RSC, GROUP6, LOCAL6, REMCSUM_TX, REMCSUM_RX, GBP, GPE and TTL_INHERIT. */
 const VXLAN_SPECIALITIES = [11, 12, 16, 17, 21, 22, 23, 27, 28];
 const INHERIT = { TOS: 1, DF: 2 };

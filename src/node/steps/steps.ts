@@ -141,7 +141,8 @@ async function renewFastPath(parts: StepParts): Promise<void> {
     observer.ipsec.current,
   ];
   const rules = observer.rulesForHolds;
-  const tables = config.shortCutDespite.includes('rules') ? (rules.latest ?? []) : rules.current;
+  const isOverruled = config.shortCutDespite.includes('rules');
+  const tables = isOverruled ? (rules.latest ?? []) : rules.current;
   if (config.shortCut === 'off' || !devices || !tc || !ipsec || !tables) return;
   const { network } = devices;
   const node = { network, tc, hooks: datapath.status().hooks };
@@ -149,6 +150,7 @@ async function renewFastPath(parts: StepParts): Promise<void> {
     ...node,
     hasIpsecPolicy: ipsec.length > 0,
     holds: await holds.find({ ...node, tables, hooksWithBpf: fastPath.hooksWithBpf() }),
+    areHoldsExact: () => isOverruled || observer.rules.current === tables,
     sysctl: readConntrackSysctl,
     foreignPrograms: await readForeignPrograms(
       kernelFeatures().tcx ? network.interfaces.map(({ index }) => index) : [],

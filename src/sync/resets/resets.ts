@@ -4,7 +4,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { Counter, type Registry } from 'prom-client';
 import type { Datapath } from '../../datapath/loader/datapath.ts';
 import type { Tuple } from '../../datapath/netlink/conntrack.ts';
-import { inTurns } from '../../datapath/netlink/nfnetlink.ts';
+import { inTurns } from '../../turns.ts';
 import { sendSegment } from '../../datapath/segment.ts';
 import type { ObjectKey } from '../../kube/objects.ts';
 import { log } from '../../log.ts';

@@ -55,8 +55,8 @@ export interface NatPort {
 }
 
 export interface TagSource {
-  /** In the block of one of `neighbours`, if it has room. */
-  newTag(neighbours: readonly Tagged[]): number;
+  /** In the block of one of `neighbours`, if it has room. `mayReuse` counts a former backend's. */
+  newTag(neighbours: readonly Tagged[], mayReuse: boolean): number;
   newBlock(): number;
 }
 
@@ -95,7 +95,8 @@ export function planNatPort(
   const [first] = frontends;
   if (!first || !isWhole(record)) return undefined;
   const family = familyOf(first.address);
-  const tags = new PortTags(earlier.tagged, source);
+  // A socket may still have a former backend's tag, and must then get one that it could have chosen.
+  const tags = new PortTags(earlier.tagged, source, !record.internalLocal);
 
   const inScope = (scope: Scope): Backend[] =>
     backendsOf(cache, id, record, scope).filter(({ address }) => familyOf(address) === family);
@@ -192,11 +193,13 @@ class PortTags {
   readonly #earlier: Map<string, Tagged>;
   readonly #wanted = new Map<string, Tagged>();
   readonly #neighbours: Tagged[];
+  readonly #mayReuse: boolean;
 
-  constructor(earlier: readonly Tagged[], source: TagSource) {
+  constructor(earlier: readonly Tagged[], source: TagSource, mayReuse: boolean) {
     this.#source = source;
+    this.#mayReuse = mayReuse;
     this.#earlier = new Map(earlier.map((each) => [nameOf(each), each]));
-    this.#neighbours = [...earlier];
+    this.#neighbours = earlier.filter(({ address }) => address !== NO_ADDRESS);
   }
 
   had(target: NatTarget): boolean {
@@ -216,7 +219,7 @@ class PortTags {
 
   #create({ address, port }: NatTarget): Tagged {
     if (address === NO_ADDRESS) return { address, port, tag: this.#source.newBlock() };
-    const tagged = { address, port, tag: this.#source.newTag(this.#neighbours) };
+    const tagged = { address, port, tag: this.#source.newTag(this.#neighbours, this.#mayReuse) };
     this.#neighbours.push(tagged);
     return tagged;
   }

@@ -10,6 +10,8 @@ export interface Step {
   readonly sequence: number;
   readonly acknowledged: number;
   readonly bytes: number;
+  /** The ends of a block that it acknowledges out of order. */
+  readonly sack?: readonly [number, number];
   /** It opens a connection that the firewall forbids. */
   readonly isDenied?: boolean;
 }
@@ -25,17 +27,29 @@ const number = fc.noBias(fc.nat(2 ** 32 - 1));
 const plan = fc.record({
   family: fc.constantFrom('IPv4', 'IPv6'),
   isService: fc.boolean(),
-  isBusy: fc.constantFrom(true, true, true, false),
+  // A short connection goes from its handshake to its end with at most one silence.
+  life: fc.constantFrom('busy', 'busy', 'quiet', 'short', 'short', 'short'),
+  stepsBeforeSilence: fc.integer({ min: 3, max: 24 }),
+  hasSack: fc.boolean(),
   firstNumbers: fc.record({ client: number, server: number }),
   ending: fc.constantFrom('close', 'half-close', 'simultaneous', 'reset', 'late-reset', 'idle'),
   endedBy: sender,
   reuse: fc.constantFrom('none', 'allowed', 'denied'),
-  faults: fc.array(fc.constantFrom(...FAULTS), { minLength: 32, maxLength: 32 }),
+  faults: fc.array(fc.constantFrom(...FAULTS), { minLength: 40, maxLength: 40 }),
 });
 export type Plan = typeof plan extends fc.Arbitrary<infer T> ? T : never;
 
 export function plansOf(seed: number, count: number): Plan[] {
   return fc.sample(fc.noBias(plan), { seed, numRuns: count });
+}
+
+/** The options of a step: a SYN permits SACK. */
+export function optionsOf({ flags, sack }: Step): Buffer {
+  const [NOP, SACK_PERMITTED, SACK] = [1, 4, 5];
+  if (!sack) return Buffer.from(flags & SYN ? [NOP, NOP, SACK_PERMITTED, 2] : []);
+  const options = Buffer.concat([Buffer.of(NOP, NOP, SACK, 10)], 12);
+  sack.forEach((edge, at) => options.writeUInt32BE(edge, 4 + 4 * at));
+  return options;
 }
 
 const other = (from: Sender): Sender => (from === 'client' ? 'server' : 'client');
@@ -47,10 +61,17 @@ export class Script {
   /** Copies of the handshake's segments, which arrive as the connection ends. */
   readonly #echoes: Step[] = [];
   #faults = 0;
+  #hasLoss = false;
 
   constructor(plan: Plan) {
     this.#plan = plan;
     this.#next = { ...plan.firstNumbers };
+  }
+
+  /** Whether the node has seen both FINs and their acknowledgements, and no new connection. */
+  get isClosed(): boolean {
+    const { ending, reuse } = this.#plan;
+    return !ending.endsWith('reset') && ending !== 'idle' && reuse !== 'allowed' && !this.#hasLoss;
   }
 
   open(): Steps {
@@ -58,7 +79,7 @@ export class Script {
   }
 
   talk(from: Sender, segments: number): Step[] {
-    if (!this.#plan.isBusy) return [];
+    if (this.#plan.life !== 'busy') return [];
     return Array.from({ length: segments }, () => this.#send(from, ACK, 50));
   }
 
@@ -66,7 +87,11 @@ export class Script {
     const { ending, reuse } = this.#plan;
     const late: Step[] = [];
     const steps = [...this.#echoes, ...this.#disturb(this.#ending(), late), ...late];
-    if (ending === 'idle' || reuse === 'none') return steps;
+    // Data that comes again is acknowledged again.
+    const repeated = late.filter(({ bytes }) => bytes > 0);
+    if (ending === 'idle')
+      return [...steps, ...repeated.map(({ from }) => this.#send(other(from), ACK))];
+    if (reuse === 'none') return steps;
     for (const each of ['client', 'server'] as const) this.#next[each] += 2 ** 27;
     if (reuse === 'allowed') return [...steps, ...this.#handshake(), ...this.#exchange()];
     const syn = { ...this.#send('client', SYN), isDenied: true };
@@ -79,11 +104,15 @@ export class Script {
   }
 
   #exchange(): Step[] {
-    return [
-      this.#send('client', ACK, 99),
-      this.#send('server', ACK, 99),
-      this.#send('client', ACK),
-    ];
+    const request = this.#send('client', ACK, 99);
+    if (!this.#plan.hasSack)
+      return [request, this.#send('server', ACK, 99), this.#send('client', ACK)];
+    // The first half of the answer is lost beyond the node, and is sent again.
+    const [first, second] = [this.#send('server', ACK, 40), this.#send('server', ACK, 59)];
+    const complete = this.#send('client', ACK);
+    const sack = [second.sequence, complete.acknowledged] as const;
+    const partial = { ...complete, acknowledged: first.sequence, sack };
+    return [request, first, second, partial, first, complete];
   }
 
   #ending(): Step[] {
@@ -134,6 +163,7 @@ export class Script {
       // Lost on the way to the node, so that the other end may repeat itself.
       if (fault === 'lose' && step.flags === ACK && !step.bytes) {
         if (before?.from === other(step.from) && at % 2) out.push(before, step);
+        else this.#hasLoss = true;
       } else if (fault === 'overtake' && before?.from === step.from && out.at(-1) === before) {
         out.splice(-1, 0, step);
       } else {

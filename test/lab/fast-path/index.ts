@@ -4,6 +4,7 @@ import { spawn } from 'node:child_process';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import type { TestContext } from 'node:test';
+import { metric, withPins } from '../agent.ts';
 import type { Connection, Host } from '../host.ts';
 import type { LabNode } from '../node.ts';
 import { PROJECT_ROOT } from '../sandbox.ts';
@@ -25,6 +26,18 @@ export async function stackPackets(node: LabNode): Promise<number> {
   await counting.get(node);
   const listing = await node.run(['nft', 'list', 'table', 'inet', 'stack']);
   return Number(/packets (\d+)/.exec(listing)?.[1]);
+}
+
+/** Waits until the agent has read the node's rules as they are now. */
+export async function awaitShortFlows(node: LabNode): Promise<void> {
+  // The agent handles events in order, so it has seen a change by the time it answers.
+  await metric(node, 'holdfast_fast_path_packets_total');
+  await eventually(() =>
+    withPins(node, ({ fast_settings }) => {
+      const { leasesShortFlows, checkedUntil } = fast_settings.get(0) ?? {};
+      assert.ok(leasesShortFlows && checkedUntil);
+    }),
+  );
 }
 
 /** Makes so many round trips, and fails if one does. */
@@ -68,8 +81,10 @@ export async function speedUp(
 export async function conntrackEntry(
   node: LabNode,
   port: number,
+  family = 'IPv4',
 ): Promise<{ state: string; seconds: number }> {
-  const listing = await node.run(['conntrack', '-L', '-p', 'tcp', '--sport', String(port)]);
+  const which = ['-f', family.toLowerCase(), '-p', 'tcp', '--sport', String(port)];
+  const listing = await node.run(['conntrack', '-L', ...which]);
   const [, , seconds = '0', state = 'none'] = listing.split(/\s+/);
   return { state, seconds: Number(seconds) };
 }

@@ -69,15 +69,41 @@ export async function checkEveryLeg(
   }
 }
 
-/** Over VXLAN, each node's netfilter sees a query and its answer, and neither's outer packet. */
+/** Of a TCP connection, only the handshake and the end cross the stack; of a UDP exchange, the query. */
+export async function checkShortFlows(legs: Legs): Promise<void> {
+  const { nodes, client, outsider, toNear, toFar } = legs;
+  for (const protocol of TRANSPORTS) {
+    for (const family of FAMILIES) {
+      for (const [from, target] of [
+        [client, toFar.clusterIP(protocol, family)],
+        [outsider, toNear.nodePort(nodes[0], protocol, family)],
+      ] as const) {
+        const ask = async (count: number): Promise<void> => {
+          while (count-- > 0) assert.equal((await from.probe(target)).verdict, 'answered');
+        };
+        const most = protocol === 'TCP' ? 4.5 : 1.5;
+        let seen: number[] = [];
+        for (let round = 0; round < 30; round++) {
+          seen = await crossings(nodes, ask);
+          if (Math.max(...seen) < most) break;
+        }
+        assert.ok(
+          Math.max(...seen) < most,
+          `${protocol} to ${target.address}: ${seen.join(' and ')}`,
+        );
+      }
+    }
+  }
+}
+
+/** Over VXLAN, each node's netfilter sees a query, but neither its answer nor an outer packet. */
 export async function checkQueries({ nodes, client, toFar }: Legs): Promise<void> {
   const ask = async (count: number): Promise<void> => {
     while (count-- > 0) assert.equal((await client.probe(toFar.clusterIP('UDP'))).backend, 'far');
   };
   await eventually(
     async () => {
-      for (const seen of await crossings(nodes, ask))
-        assert.ok(seen >= 2 && seen < 2.25, `${seen}`);
+      for (const seen of await crossings(nodes, ask)) assert.ok(seen >= 1 && seen < 1.5, `${seen}`);
     },
     { timeoutMs: 20_000 },
   );

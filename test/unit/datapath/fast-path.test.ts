@@ -5,8 +5,8 @@ import { type Interface, Network } from '../../../src/datapath/attach/network.ts
 import { type DeviceFacts, OFFLOADS, planDevices } from '../../../src/datapath/fastpath/devices.ts';
 import { BypassFlags } from '../../../src/datapath/maps/layout.gen.ts';
 
-const [UPLINK, BRIDGE, POD, VXLAN, TAP, TUN] = [2, 3, 4, 5, 6, 7];
-const { FROM, TO, TO_PEER, TO_XDP, TO_RAW } = BypassFlags;
+const [UPLINK, BRIDGE, POD, VXLAN, TAP, IPIP] = [2, 3, 4, 5, 6, 7];
+const { FROM, TO, TO_PEER, TO_XDP, TO_RAW, TO_ROUTED } = BypassFlags;
 const device = (index, rest): Interface => ({
   index,
   name: `d${index}`,
@@ -20,11 +20,11 @@ const network = new Network(
     device(POD, { kind: 'veth', master: BRIDGE, peerNetns: 1 }),
     device(VXLAN, { kind: 'vxlan' }),
     device(TAP, { kind: 'tun' }),
-    device(TUN, { kind: 'tun', framing: 'raw' }),
+    device(IPIP, { kind: 'ipip', framing: 'raw' }),
   ],
   [],
 );
-const hooks = [UPLINK, POD, VXLAN, TAP, TUN].flatMap((target) =>
+const hooks = [UPLINK, POD, VXLAN, TAP, IPIP].flatMap((target) =>
   ['ingress', 'egress'].map((point) => ({ mechanism: 'tcx', point, target })),
 );
 
@@ -65,7 +65,7 @@ test('on a bare node, every device of a known kind may be bypassed', () => {
       [UPLINK, FROM | TO | TO_XDP],
       [POD, FROM | TO | TO_PEER],
       [VXLAN, FROM | TO],
-      [TUN, FROM | TO | TO_RAW],
+      [IPIP, FROM | TO | TO_RAW | TO_ROUTED],
     ]),
     tunnels: [
       { ifindex: VXLAN, port: 8472, lowestPort: 100, portCount: 100, offloadsChecksums: 1 },
@@ -74,8 +74,8 @@ test('on a bare node, every device of a known kind may be bypassed', () => {
 });
 
 test('a tunnel whose outer headers come with each packet is left alone', () => {
-  const { flags, tunnels } = plan({ external: [VXLAN] });
-  assert.deepEqual([[...flags.keys()], tunnels], [[UPLINK, POD, TUN], []]);
+  const { flags, tunnels } = plan({ external: [VXLAN, IPIP] });
+  assert.deepEqual([[...flags.keys()], tunnels], [[UPLINK, POD], []]);
 });
 
 test('a device that does an offload’s work in software is never skipped', () => {

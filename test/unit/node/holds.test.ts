@@ -4,7 +4,7 @@ import fc from 'fast-check';
 import { Network } from '../../../src/datapath/attach/network.ts';
 import { FAST_HOLDS } from '../../../src/datapath/maps/layout.gen.ts';
 import { planHolds } from '../../../src/node/holds/plan.ts';
-import { holdsOfRules, walkRules } from '../../../src/node/holds/rules.ts';
+import { holdsOfRules } from '../../../src/node/holds/rules.ts';
 import { deviceFinder } from '../../../src/node/holds/scope.ts';
 import { ACCEPT, CT_STATE, DROP, equals } from '../../../src/node/observe/rules/model.ts';
 import { RETURN, transfer, varying } from '../../../src/node/observe/rules/model.ts';
@@ -86,7 +86,7 @@ function* ways(chains, flow, chain, from = 0, met = false) {
     yield* way.end === 'return' && kind === 'jump' ? rest(way.met) : [way];
 }
 
-function holdsFor({ chains, dropsByPolicy }) {
+async function holdsFor({ chains, dropsByPolicy }) {
   const rules = (chain) =>
     chains[chain].map((steps, at) => ({ chain, number: at + 1, ...assemble(steps) }));
   const table = {
@@ -96,7 +96,7 @@ function holdsFor({ chains, dropsByPolicy }) {
   };
   const devicesOf = deviceFinder(network.interfaces);
   return plan({
-    ofRules: [...walkRules([table], [])].flatMap((each) => holdsOfRules(each, devicesOf)),
+    ofRules: await holdsOfRules([table], [], devicesOf),
   });
 }
 
@@ -110,10 +110,10 @@ function covers({ traffic, protocol, address, ports, device: index }, flow) {
   );
 }
 
-test('a flow is held if a packet of it can meet a per-packet step and be accepted', () => {
+test('a flow is held if a packet of it can meet a per-packet step and be accepted', async () => {
   const seen = { held: 0, free: 0 };
-  const property = fc.property(rulesets, (ruleset) => {
-    const holds = holdsFor(ruleset);
+  const property = fc.asyncProperty(rulesets, async (ruleset) => {
+    const holds = await holdsFor(ruleset);
     for (const flow of FLOWS) {
       const isHeld = holds.some((hold) => covers(hold, flow));
       const mustBe = [...ways(ruleset.chains, flow, 'a')].some(
@@ -124,7 +124,7 @@ test('a flow is held if a packet of it can meet a per-packet step and be accepte
       else if (!isHeld) seen.free++;
     }
   });
-  fc.assert(property, { seed: 1, numRuns: 1000 });
+  await fc.assert(property, { seed: 1, numRuns: 1000 });
   assert.ok(seen.held > 5000 && seen.free > 5000, JSON.stringify(seen));
 });
 

@@ -15,16 +15,16 @@ function named(chains) {
   ]);
 }
 
-test('covers just what the rules name, with no overlap, which the kernel would refuse', () => {
+test('covers just what the rules name, with no overlap, which the kernel would refuse', async () => {
   const range = fc.tuple(fc.nat(20), fc.nat(5)).map(([first, more]) => [first, first + more]);
   const holds = ([first, last], number) => first <= number && number <= last;
-  fc.assert(
-    fc.property(fc.array(range), fc.array(range), (addresses, ports) => {
+  await fc.assert(
+    fc.asyncProperty(fc.array(range), fc.array(range), async (addresses, ports) => {
       const rules = [
         ...addresses.map((each) => rule(DNAT, to('daddr', each))),
         ...ports.map((each) => rule(DNAT, to('dport', each))),
       ];
-      const found = named({ PREROUTING: rules });
+      const found = await named({ PREROUTING: rules });
       const count = (address, port) =>
         found.filter((each) => holds(each.addresses, address) && holds(each.ports, port)).length;
       for (let number = 1; number < 30; number++) {
@@ -36,8 +36,8 @@ test('covers just what the rules name, with no overlap, which the kernel would r
   );
 });
 
-test('a jump can name the address; an exception, an accept and a hostPort name none', () => {
-  const found = named({
+test('a jump can name the address; an exception, an accept and a hostPort name none', async () => {
+  const found = await named({
     PREROUTING: [
       rule(transfer('jump', 'mine'), to('daddr', [5, 6])),
       rule(DNAT, to('daddr', [7, 7], true)),

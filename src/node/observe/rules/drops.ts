@@ -1,4 +1,5 @@
 // Where a firewall refuses packets. Nothing here has effects, or asks what a rule matches.
+import { someInTurns } from '../../../turns.ts';
 import { isKubeProxyChain } from '../kube-proxy-chains.ts';
 import {
   type BaseChain,
@@ -11,24 +12,24 @@ import {
 } from './model.ts';
 
 /** Whether its policy, or a rule of the host's that it can reach, drops or rejects. */
-export function canDrop(table: Table, base: BaseChain): boolean {
-  return base.dropsByPolicy || !droppingRules(table, base).next().done;
+export async function canDrop(table: Table, base: BaseChain): Promise<boolean> {
+  return (
+    base.dropsByPolicy || someInTurns(reachableRules(table, base), (rule) => drops(rule, table))
+  );
 }
 
 export function dropsInvalid(table: Table): boolean {
   // A test of state is "some of these bits are set".
   const isForInvalid = ({ keys: [key], negated }: Match): boolean =>
     key?.field === 'ctState' && ((key.mask ?? 0n) & CT_STATE.invalid) !== 0n && negated;
-  const rules = table.bases.flatMap((base) => [...droppingRules(table, base)]);
-  return rules.some(({ matches }) => matches.some(isForInvalid));
+  const rules = table.bases.flatMap((base) => [...reachableRules(table, base)]);
+  return rules.some((rule) => drops(rule, table) && rule.matches.some(isForInvalid));
 }
 
-function* droppingRules(table: Table, base: BaseChain): Generator<Rule> {
-  for (const rule of reachableRules(table, base)) {
-    // `KUBE-FIREWALL` only guards the loopback range.
-    if (rule.chain === 'KUBE-FIREWALL' || isKubeProxyChain('filter', rule.chain)) continue;
-    if (verdictsOf(rule, table).some(({ kind }) => kind === 'drop')) yield rule;
-  }
+function drops(rule: Rule, table: Table): boolean {
+  // `KUBE-FIREWALL` only guards the loopback range.
+  if (rule.chain === 'KUBE-FIREWALL' || isKubeProxyChain('filter', rule.chain)) return false;
+  return verdictsOf(rule, table).some(({ kind }) => kind === 'drop');
 }
 
 /** The number of the rule, or one past the last, that drops whatever no earlier rule has let through. */

@@ -20,7 +20,7 @@ import {
 import { assemble, COUNTER, type Step } from './per-packet.ts';
 import { Values } from './values.ts';
 import type { TableSource } from './link.ts';
-import { inTurns } from '../../../datapath/netlink/nfnetlink.ts';
+import { inTurns } from '../../../turns.ts';
 import { addressAt, cString, decodeMatch, decodeTarget, type Extension } from './xt.ts';
 
 /** Offsets in ipt_entry and ip6t_entry. */

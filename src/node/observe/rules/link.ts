@@ -1,12 +1,10 @@
 // Gathers what a table's base chains can reach. kube-proxy's chains, which may hold 100,000 rules,
 // are never read.
-import { setImmediate as nextTurn } from 'node:timers/promises';
+import { isTurnOver, nextTurn } from '../../../turns.ts';
 import { isKubeProxyChain } from '../kube-proxy-chains.ts';
 import { matchesOf, type Rule, type SetReference, type Table, verdictsOf } from './model.ts';
 import { outlineOf } from './outline.ts';
 import { Values } from './values.ts';
-
-const RULES_A_TURN = 2000;
 
 export interface TableSource extends Pick<Table, 'place' | 'families' | 'bases'> {
   /** Its name in iptables, if it is one of those. */
@@ -23,14 +21,13 @@ export async function link(source: TableSource): Promise<Table> {
   const outlines = new Map<string, readonly Rule[]>();
   const sets = new Map<SetReference, Values>();
   const reached = new Set(bases.map(({ name }) => name));
-  let visited = 0;
   for (const name of reached) {
     const rules = isLeftUnread(iptablesName, name) ? [] : await source.rules(name);
     chains.set(name, rules);
     const outline = await outlineOf(rules);
     outlines.set(name, outline);
     for (const rule of outline) {
-      if (++visited % RULES_A_TURN === 0) await nextTurn();
+      if (isTurnOver()) await nextTurn();
       for (const { values } of matchesOf(rule))
         if (!(values instanceof Values) && values.kind === 'nftables')
           sets.set(values, await source.set(values));

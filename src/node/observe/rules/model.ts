@@ -29,12 +29,14 @@ export type Field =
   /** IPv4's flags and fragment offset. */
   | 'fragment'
   | 'hasExtensionHeader'
+  /** Not decoded, and may depend on the client's port, or on what else sets one flow apart. */
+  | 'flow'
   | 'unknown';
 
 export const FAMILY_NUMBERS: Readonly<Record<Family, bigint>> = { IPv4: 2n, IPv6: 10n };
 export const ETHER_TYPES: Readonly<Record<Family, bigint>> = { IPv4: 0x0800n, IPv6: 0x86ddn };
 export const CT_STATE = { invalid: 1n, established: 2n, new: 8n, untracked: 64n };
-export const CT_STATUS = { confirmed: 8n, snat: 0x10n, dnat: 0x20n };
+export const CT_STATUS = { assured: 4n, confirmed: 8n, snat: 0x10n, dnat: 0x20n };
 export const ROUTE_TYPE = { local: 2n };
 
 /** Stands for `(field >> shift) & mask`. */
@@ -153,7 +155,9 @@ export const UNKNOWN: Match = {
   negated: false,
 };
 
-/** PSH, ECE and CWR. A packet with any other flag but ACK always crosses the stack. */
+export const UNKNOWN_OF_FLOW: Match = { ...UNKNOWN, keys: [{ field: 'flow' }] };
+
+/** PSH, ECE and CWR. The other flags vary only in a short flow: see short-flows.ts. */
 export const TCP_FLAGS: Key = { field: 'tcpFlags', varies: { name: 'tcp flags', bits: 0xc8n } };
 
 /** A test that is not known to give one answer for a whole flow. */

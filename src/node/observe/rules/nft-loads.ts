@@ -4,6 +4,7 @@ import type { Attributes } from '../../../datapath/netlink/message.ts';
 import type { Family } from '../../../net/address.ts';
 import { TCP_FLAGS } from './model.ts';
 import {
+  FLOW_PART,
   type Part,
   partsOfHeader,
   type Registers,
@@ -55,8 +56,10 @@ const META_KEYS: Readonly<Record<number, Part>> = {
   16: wholeField('protocol', 1),
 };
 const CT_KEYS: Readonly<Record<number, Part>> = {
-  // The direction, mark, helper, tuples, labels, zone and id.
-  ...steadyKeys(1, 3, 6, 8, 9, 11, 12, 13, 17, 19, 20, 21, 22, 23),
+  // The direction, mark, helper, addresses and zone.
+  ...steadyKeys(1, 3, 6, 8, 9, 17, 19, 20, 21, 22),
+  // The ports, labels and id.
+  ...Object.fromEntries([11, 12, 13, 23].map((key) => [key, FLOW_PART])),
   0: wholeField('ctState', 4, true),
   2: wholeField('ctStatus', 4, true),
   7: wholeField('family', 1),
@@ -153,17 +156,25 @@ export function loadOf(
         ...registers.read(e.number(1)).map((part) => ({ ...part, hostOrder: !part.hostOrder })),
       );
     case 'hash':
-      return into(2, e.has(1) ? derivedFrom(registers.read(e.number(1))) : UNKNOWN_PART);
+      return into(2, e.has(1) ? derivedFrom(registers.read(e.number(1))) : FLOW_PART);
     case 'immediate':
       return e.number(1) === VERDICT_REGISTER ? undefined : into(1, UNKNOWN_PART);
     default: {
       const register = STEADY_LOADS[e.name];
-      return register === undefined ? undefined : into(register, UNKNOWN_PART);
+      return register === undefined ? undefined : into(register, e.name === 'socket' ? FLOW_PART : UNKNOWN_PART);
     }
   }
 }
 
 export function derivedFrom(parts: readonly Part[]): Part {
   const { name, isStateful } = parts.find(canVary)?.varies ?? {};
-  return name === undefined ? UNKNOWN_PART : varyingPart(name, isStateful);
+  if (name !== undefined) return varyingPart(name, isStateful);
+  // Only a test on the field itself can be followed into a short flow.
+  if (parts.some(({ field }) => field === 'ctStatus' || field === 'tcpFlags'))
+    return varyingPart('a value computed from flags');
+  return parts.some(isOfFlow) ? FLOW_PART : UNKNOWN_PART;
+}
+
+export function isOfFlow({ field }: Part): boolean {
+  return field === 'flow' || field === 'dport';
 }

@@ -13,6 +13,8 @@ export function wholeField(field: Field, length: number, hostOrder = false): Par
 /** Not decoded, but the same for all packets of a flow. */
 export const UNKNOWN_PART = wholeField('unknown', 0);
 
+export const FLOW_PART = wholeField('flow', 0);
+
 export function varyingPart(name: string, isStateful = false): Part {
   return { ...UNKNOWN_PART, varies: { name, isStateful } };
 }

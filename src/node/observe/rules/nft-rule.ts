@@ -12,17 +12,19 @@ import {
   RETURN,
   type Rule,
   transfer,
+  UNKNOWN_OF_FLOW,
   varying,
 } from './model.ts';
 import { type Range, Values } from './values.ts';
 import { type Part, partsOfHeader, Registers, valueIn } from './nft-registers.ts';
-import { derivedFrom, Expression, loadOf, type Protocols, VERDICT_REGISTER } from './nft-loads.ts';
+import { derivedFrom, Expression, isOfFlow, loadOf, type Protocols, VERDICT_REGISTER } from './nft-loads.ts';
 import { assemble, canVary, COUNTER, type Step } from './per-packet.ts';
 import { cString, decodeMatch, decodeTarget, type Extension } from './xt.ts';
 
 const RULE = { CHAIN: 2, EXPRESSIONS: 4, USERDATA: 7 };
 const DATA_VERDICT = 2;
 const META = { PRIORITY: 2, MARK: 3 };
+const CT_MARK = 3;
 const CT_HELPER_OBJECT = 3;
 const TCP = 6n;
 /** Loading one of conntrack's addresses ends the rule for a packet of the other family. */
@@ -94,7 +96,8 @@ class Decoder {
   #stepsOf(e: Expression): Step[] {
     const read = (type: number): Part[] => this.#registers.read(e.number(type));
     const set = (source: number, isRepeated: boolean): Step[] => [
-      { name: `${e.name} set`, isPerPacket: !isRepeated || read(source).some(canVary) },
+      ...(read(source).some(isOfFlow) ? [UNKNOWN_OF_FLOW] : []),
+      { name: `${e.name} set`, isPerPacket: !isRepeated || canVary(derivedFrom(read(source))) },
     ];
     switch (e.name) {
       case 'cmp':
@@ -126,7 +129,8 @@ class Decoder {
       case 'meta':
         return set(3, Object.values(META).includes(e.number(2)));
       case 'ct':
-        return set(4, true);
+        // The programs compare the marks of two flows, but not their labels.
+        return [...(e.number(2) === CT_MARK ? [] : [UNKNOWN_OF_FLOW]), ...set(4, true)];
       case 'payload':
         return set(5, false);
       case 'objref':

@@ -4,7 +4,8 @@ import { NFT } from '../../../datapath/netlink/nft-messages.ts';
 import { type NftTable, nftFamilyNumber } from '../nft-tables.ts';
 import type { Slice } from './model.ts';
 import { type Element, type Range, Values, type Verdict } from './values.ts';
-import { attributesOf, get, inTurns, list } from '../../../datapath/netlink/nfnetlink.ts';
+import { attributesOf, get, list } from '../../../datapath/netlink/nfnetlink.ts';
+import { inTurns } from '../../../turns.ts';
 import { valueIn } from './nft-registers.ts';
 import { decodeVerdict } from './nft-rule.ts';
 

@@ -28,7 +28,8 @@ import {
 } from './model.ts';
 import { Values } from './values.ts';
 import { isLeftUnread, type TableSource } from './link.ts';
-import { attributesOf, inTurns, list } from '../../../datapath/netlink/nfnetlink.ts';
+import { attributesOf, list } from '../../../datapath/netlink/nfnetlink.ts';
+import { inTurns } from '../../../turns.ts';
 import { isInert, isSelfContained } from './outline.ts';
 import { decodeRule } from './nft-rule.ts';
 import { hasStatefulElement, readNftSet } from './nft-sets.ts';

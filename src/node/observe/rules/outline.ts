@@ -1,7 +1,9 @@
 // Most of a long chain is rules such as `ip saddr 192.0.2.1 drop`. They lead nowhere and never end
 // the chain for a whole class of packets, so following a chain can pass over them.
-import { inTurns } from '../../../datapath/netlink/nfnetlink.ts';
+import { inTurns } from '../../../turns.ts';
 import { type Field, type Match, type Rule, UNKNOWN } from './model.ts';
+import { SHORT_PROTOCOLS, tellingTests } from './short-flows.ts';
+import { Values } from './values.ts';
 
 /** What differs from one flow to the next. */
 const OF_ONE_FLOW: readonly Field[] = [
@@ -34,15 +36,27 @@ export function isInert(rule: Rule): boolean {
   return isSelfContained(rule) && (!kind || (kind === 'drop' && rule.matches.some(isOfOneFlow)));
 }
 
-/** Leaves out inert rules, and has one rule that may match anything for a run of like ones. */
+/**
+ * Leaves out inert rules, and has one rule that may match anything for a run of like ones. Of the
+ * tests that matter to short flows, the first of each protocol stands for all.
+ */
 export async function outlineOf(rules: readonly Rule[]): Promise<readonly Rule[]> {
   const known = rules.length < LONG_CHAIN ? rules : outlines.get(rules);
   if (known) return known;
   const outline: Rule[] = [];
   let runOf: string | false | undefined;
+  const untold = new Set(SHORT_PROTOCOLS);
   await inTurns(rules, (rule) => {
-    if (isInert(rule)) return;
     const kind = isSelfContained(rule) && rule.matches.some(isOfOneFlow) && verdictKindOf(rule);
+    for (const protocol of kind || isInert(rule) ? untold : []) {
+      if (tellingTests(rule, protocol).length === 0) continue;
+      const field = protocol === 'TCP' ? 'tcpFlags' : 'flow';
+      const test: Match = { keys: [{ field }], values: Values.UNREAD, negated: false };
+      outline.push({ ...rule, matches: [test], actions: [] });
+      untold.delete(protocol);
+      runOf = undefined;
+    }
+    if (isInert(rule)) return;
     if (!kind) outline.push(rule);
     else if (kind !== runOf) outline.push({ ...rule, matches: [UNKNOWN] });
     runOf = kind;

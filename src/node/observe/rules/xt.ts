@@ -11,6 +11,7 @@ import {
   numberOf,
   TCP_FLAGS,
   UNKNOWN,
+  UNKNOWN_OF_FLOW,
   varying,
   within,
 } from './model.ts';
@@ -114,9 +115,12 @@ function conntrack({ info, revision, family }: Extension): Match[] {
     lastPort: 156,
   };
   const [STATE, ADDRESS, EXPIRES, PORT, STATE_ALIAS] = [0x1n, 0x8n, 0x80n, 0x200n, 0x2000n];
+  const [STATUS, CLIENT_PORTS] = [0x40n, 0x900n];
   const flags = u16(info, AT.flags);
   const isInverted = (bit: bigint): boolean => (u16(info, AT.inverted) & bit) !== 0n;
   const matches = flags & ~(STATE | ADDRESS | PORT | STATE_ALIAS) ? [UNKNOWN] : [];
+  if (flags & CLIENT_PORTS) matches.push(UNKNOWN_OF_FLOW);
+  if (flags & STATUS) matches.push({ ...UNKNOWN, keys: [{ field: 'ctStatus' }] });
   if (flags & EXPIRES) matches.push(varying('ctexpire', false));
   if (flags & STATE)
     matches.push(anyState(u16(info, AT.states) & (revision > 1 ? -1n : 0xffn), isInverted(STATE)));
@@ -179,12 +183,13 @@ const MATCHES: Readonly<Record<string, (extension: Extension) => Match[]>> = {
   conntrack,
   set,
 };
-/** The allow-list of the matches that are not decoded. The last four are ebtables'. */
+/** The allow-list of the matches that are not decoded. The last two of each are ebtables'. */
 const STEADY_MATCHES = new Set([
-  ...['cgroup', 'connlabel', 'connmark', 'devgroup', 'dscp', 'helper', 'hl', 'ipvs', 'mac'],
-  ...['owner', 'physdev', 'pkttype', 'policy', 'realm', 'rpfilter', 'socket', 'ttl'],
-  ...['ip', 'ip6', 'mark_m', 'among'],
+  ...['cgroup', 'connmark', 'devgroup', 'dscp', 'helper', 'hl', 'mac'],
+  ...['owner', 'physdev', 'pkttype', 'policy', 'realm', 'rpfilter', 'ttl'],
+  ...['mark_m', 'among'],
 ]);
+const MATCHES_OF_FLOW = new Set(['connlabel', 'ipvs', 'socket', 'ip', 'ip6']);
 /** Each fails for a packet that lacks its IPv6 extension header. */
 const EXTENSION_HEADERS = new Set(['rt', 'frag', 'hbh', 'dst']);
 /** Off the allow-list, but testing a packet changes nothing. */
@@ -196,7 +201,8 @@ const REVISED = new Set(['mark', 'multiport', 'iprange', 'addrtype', 'conntrack'
 
 export function decodeMatch(extension: Extension): Match[] {
   const { name, revision } = extension;
-  if (STEADY_MATCHES.has(name) || (revision === 0 && REVISED.has(name))) return [UNKNOWN];
+  if (STEADY_MATCHES.has(name)) return [UNKNOWN];
+  if (MATCHES_OF_FLOW.has(name) || (revision === 0 && REVISED.has(name))) return [UNKNOWN_OF_FLOW];
   if (EXTENSION_HEADERS.has(name)) return [equals({ field: 'hasExtensionHeader' }, 1n), UNKNOWN];
   return MATCHES[name]?.(extension) ?? [varying(name, !STATELESS_MATCHES.has(name))];
 }

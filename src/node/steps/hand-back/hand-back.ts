@@ -99,7 +99,7 @@ class HandBack {
     startDraining(tables);
     if (families.length > 0) await sleep(GRACE_MS);
 
-    for (const error of await this.#guarded(replaceStaleEntries))
+    for (const error of await this.#guarded(() => replaceStaleEntries(tables)))
       this.#warnOnce(`Conntrack refused a connection that was on the fast path: ${error}`);
 
     const startedAt = performance.now();
