@@ -9,9 +9,9 @@ BUILD_PACKAGES='clang-19 cmake g++ libbpf-dev llvm-19 make'
 DEMO_PACKAGES='bpftool conntrack ethtool iproute2 nftables procps util-linux'
 TEST_PACKAGES='ca-certificates clang-format-19 clang-tidy-19 containernetworking-plugins curl
   etcd-server ipset iptables kmod openssl socat'
-FULL_PACKAGES='buildah busybox-static dbus-daemon gir1.2-glib-2.0 git ipvsadm
+FULL_PACKAGES='buildah busybox-static dbus-daemon ebtables gir1.2-glib-2.0 git ipvsadm
   libnl-genl-3-200 libsnmp40 libssh-gcrypt-4 mmdebstrap python3-dbus python3-gi qemu-system-x86
-  systemd xz-utils'
+  systemd wireguard-tools xz-utils'
 BENCH_PACKAGES='redis-tools'
 # Debian's containerd would displace Docker's.
 command -v containerd >/dev/null || FULL_PACKAGES="$FULL_PACKAGES containerd runc"

@@ -6,10 +6,19 @@ import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
 import { runInMachine } from './vm/machine.ts';
 
+/** Two more virtio cards, on one hub. */
+const WIRED_CARDS = [1, 2].flatMap((nth) => [
+  ...['-netdev', `hubport,id=wire${nth},hubid=1`],
+  ...['-device', `virtio-net-pci,netdev=wire${nth},mac=02:f3:00:00:00:0${nth},addr=0x1${nth}`],
+]);
+
 const MACHINES = [
   { guest: 'guest', series: '6.1', hasApi: true },
   { guest: 'guest', series: '6.12', hasApi: true },
   { guest: 'dsr', series: '6.1', hasApi: true },
+  { guest: 'fast-path', series: '6.1', hasApi: true, devices: WIRED_CARDS },
+  { guest: 'fast-path', series: '6.12', hasApi: true, devices: WIRED_CARDS },
+  { guest: 'ipvs', series: '6.12', hasApi: true },
   { guest: 'hardened', series: '6.1', boot: 'ipv6.disable=1 lockdown=confidentiality' },
   { guest: 'arm64', series: 'arm64' },
 ];

@@ -1,4 +1,4 @@
-// BPF NAT on the guest's kernel, from a node with no netfilter to a take-over from IPVS.
+// BPF NAT on the guest's kernel, from a node with no netfilter to XDP.
 import assert from 'node:assert/strict';
 import { existsSync, readdirSync } from 'node:fs';
 import { release } from 'node:os';
@@ -8,13 +8,11 @@ import { builtFile } from '../../../src/datapath/bpf/addon.ts';
 import { Outcome } from '../../../src/datapath/maps/layout.gen.ts';
 import { everyWay, withPins } from '../../lab/agent.ts';
 import { talkOn } from '../../lab/fast-path/index.ts';
-import { eventually, FAMILIES, run, waitFor } from '../../lab/index.ts';
+import { FAMILIES, run, waitFor } from '../../lab/index.ts';
 import { routeNatively } from '../../lab/networks/style.ts';
 import { assertResult } from '../../lab/packets/ways.ts';
-import { checkSctp, far, hold, lab, near, node1, node2, outsider } from './scene.ts';
+import { checkSctp, far, hold, lab, near, node1, outsider } from './scene.ts';
 import { pod1, pod2, SERIES, SLOWLY, waysVia } from './scene.ts';
-
-const OTHERS_SERVER = '203.0.113.1:80';
 
 const pinned = (...path) => join(node1.holdfast.bpfRoot, 'holdfast', ...path);
 const loadsSoFar = () => node1.holdfast.output().match(/Loaded the datapath.*/g) ?? [];
@@ -114,63 +112,3 @@ test('connections survive a move to another flow table, and then XDP forwards th
   }
   await node1.holdfast.stop();
 });
-
-// This costs as much as all the rest, and is no test of the kernel's age: one series is enough.
-if (SERIES === '6.12')
-  test('it takes over from kube-proxy in IPVS mode with no failed request', takeOverFromIpvs);
-
-async function takeOverFromIpvs() {
-  await run(['modprobe', '--all', 'ip_vs_rr', 'dummy']);
-  const ipvs = () => node2.run(['ipvsadm', '--save', '--numeric']);
-  // An entry takes the timeout that is in force at its latest packet.
-  const setUdpTimeout = (seconds) => node2.run(['ipvsadm', '--set', '0', '0', `${seconds}`]);
-  node2.kubeProxy.mode = 'ipvs';
-  // Short, since a virtual server stays for as long as it has a connection.
-  node2.kubeProxy.launch(['--ipvs-udp-timeout=10s', '--ipvs-tcpfin-timeout=1s']);
-  await lab.synced();
-  assert.ok((await ipvs()).includes(near.clusterIPs.IPv4));
-
-  const ways = waysVia(node2, pod2, near);
-  const held = await hold(ways, pod1);
-  const loads = await Promise.all(
-    [pod2, node2, outsider].map((client) => {
-      const targets = ways.filter(({ host }) => host === client).map(({ target }) => target);
-      return client.startLoad(targets, { ...SLOWLY, intervalMs: 3000, limitMs: 2_400_000 });
-    }),
-  );
-  let reports;
-  try {
-    await node2.holdfast.launch().waitForOutput(/Serving beside kube-proxy/);
-    await held.check();
-    // Only the held sockets still use IPVS. However slow the machine, they must not look idle.
-    await setUdpTimeout(3600);
-    await held.check();
-    await node2.kubeProxy.stop();
-    await node2.run(['ipvsadm', '--add-service', '--tcp-service', OTHERS_SERVER]);
-    await node2.holdfast.daemon.waitForOutput(/Removed kube-proxy's leftovers/);
-    assert.ok((await ipvs()).includes(near.clusterIPs.IPv4), 'a server in use stays');
-    assert.ok(!(await ipvs()).includes(far.clusterIPs.IPv4), 'an idle server goes');
-    // As after half a minute's silence: conntrack has forgotten what IPVS still knows.
-    for (const address of Object.values(near.clusterIPs))
-      await node2.run(['conntrack', '--delete', '--proto=udp', `--orig-dst=${address}`]);
-    await setUdpTimeout(10);
-    await held.check();
-
-    await held.close();
-    await eventually(
-      async () => {
-        assert.match(await ipvs(), new RegExp(`^-A -t ${OTHERS_SERVER} .*\n$`));
-        assert.doesNotMatch(await node2.ip('link show'), /kube-ipvs0/);
-        assert.equal(await node2.run(['ipset', 'list', '-name']), '');
-      },
-      { intervalMs: 200 },
-    );
-    await Promise.all(loads.map((load) => load.advance(8)));
-  } finally {
-    reports = await Promise.all(loads.map((load) => load.stop()));
-  }
-  assert.deepEqual(
-    reports.flatMap(({ failures }) => failures),
-    [],
-  );
-}

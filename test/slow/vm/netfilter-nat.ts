@@ -88,7 +88,7 @@ test('IPsec carries in ESP what it does under kube-proxy', async () => {
   await node1.holdfast.start(['--take-over=off', '--max-flows=4096']);
   const holdfast = await observe();
 
-  // The other series spends its time on IPVS.
+  // This is no test of the kernel's age, so one series is enough.
   for (const kubeProxyMode of SERIES === '6.1' ? ['iptables', 'nftables'] : []) {
     await node1.useProxy(kubeProxyMode);
     await lab.synced();

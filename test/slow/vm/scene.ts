@@ -1,13 +1,12 @@
 // The hosts and Services that the guest's tests share. Only the first node has a proxy.
 import assert from 'node:assert/strict';
-import { everyWay } from '../../lab/agent.ts';
 import { disableOffloads, FAMILIES, run } from '../../lab/index.ts';
-import { assertResult, checkEach } from '../../lab/packets/ways.ts';
+import { checkEach } from '../../lab/packets/ways.ts';
 import { startGuestLab } from './guest-lab.ts';
+import * as ways from './ways.ts';
 
+export { hold, SLOWLY } from './ways.ts';
 export const { SERIES } = process.env;
-/** Long enough for an emulated machine that is also verifying programs. */
-export const SLOWLY = { timeoutMs: 120_000 };
 
 export const lab = await startGuestLab();
 export const [node1, node2] = lab.nodes;
@@ -28,28 +27,7 @@ export function natStatus() {
   return { mode: [...choices].at(-1)[1] };
 }
 
-/** From a pod, the node and outside, over TCP and UDP, in both families. */
-export function waysVia(node, pod, service) {
-  const inside = everyWay((...way) => service.clusterIP(...way));
-  const outside = everyWay((...way) => service.nodePort(node, ...way));
-  const from = (host) => (target) => {
-    const name = `${host.name} to ${target.protocol} ${target.address} ${target.port}`;
-    return { name, host, target };
-  };
-  return [...inside.map(from(pod)), ...inside.map(from(node)), ...outside.map(from(outsider))];
-}
-
-/** Opens a socket on each way. Returns a check that they, and new ones, reach the backend. */
-export async function hold(ways, backend) {
-  const sockets = await Promise.all(ways.map(({ host, target }) => host.connect(target, SLOWLY)));
-  await checkEach(ways, async (_, index) => assertResult(sockets[index].first, backend.name));
-  const check = () =>
-    checkEach(ways, async ({ host, target }, index) => {
-      assertResult(await sockets[index].request(SLOWLY), backend.name, 'the old socket');
-      assertResult(await host.probe(target, SLOWLY), backend.name, 'a new socket');
-    });
-  return { check, close: () => Promise.all(sockets.map((socket) => socket.close())) };
-}
+export const waysVia = (node, pod, service) => ways.waysVia(node, pod, service, outsider);
 
 const socat = (address) => (address.includes(':') ? ['6', `[${address}]`] : ['4', address]);
 let sctpService;
