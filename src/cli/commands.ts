@@ -6,7 +6,7 @@ const COMMANDS: readonly CommandEntry[] = [
     name: 'agent',
     summary: "Watch the cluster's Services and keep this node's datapath up to date",
     async load() {
-      (await import('../agent/heap.ts')).limitHeapGrowth();
+      (await import('../agent/v8.ts')).tuneV8();
       return import('./commands/agent.ts');
     },
   },

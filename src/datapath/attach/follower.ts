@@ -2,7 +2,8 @@ import type { NatMode } from '../../config/agent-config.ts';
 import type { Address, Family } from '../../net/address.ts';
 import { addon } from '../bpf/addon.ts';
 import type { Attachments, Programs } from './attachments.ts';
-import { SettingsFlags } from '../maps/layout.gen.ts';
+import { encode } from '../maps/codec.ts';
+import { MAPS, SettingsFlags } from '../maps/layout.gen.ts';
 import type { Tables } from '../maps/table.ts';
 import type { LocalRoute } from '../netlink/routes.ts';
 import type { Findings } from './findings.ts';
@@ -140,6 +141,9 @@ export function pinnedNatMode({ settings }: Tables): NatMode {
   return hasFlag(settings, SettingsFlags.NETFILTER) ? 'netfilter' : 'bpf';
 }
 
-function hasFlag(settings: Tables['settings'], flag: number): boolean {
-  return ((settings.get(0)?.flags ?? 0) & flag) !== 0;
+/** Each of the node's plans asks, so the rest of the settings is not decoded. */
+function hasFlag({ map }: Tables['settings'], flag: number): boolean {
+  const [offset, flags] = MAPS.settings.value.fields.flags;
+  const bytes = map.lookup(encode(MAPS.settings.key, 0));
+  return bytes !== undefined && (flags.read(bytes, offset) & flag) !== 0;
 }

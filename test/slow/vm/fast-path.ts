@@ -2,8 +2,6 @@
 import assert from 'node:assert/strict';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { test } from 'node:test';
-import { FastPathState } from '../../../src/datapath/maps/layout.gen.ts';
-import { withPins } from '../../lab/agent.ts';
 import { checkBatches } from '../../lab/fast-path/cards.ts';
 import { crossings, speedUp, talkOn } from '../../lab/fast-path/index.ts';
 import { addAddresses, addRoutes, eventually, FAMILIES, LAN, onNetwork } from '../../lab/index.ts';
@@ -141,7 +139,6 @@ test('so does IPVS', async (t) => {
         value.state,
       ]),
     ),
-  ); // DEBUG
   assert.ok((await crossings([node1], talk))[0] >= 2);
 });
 
