@@ -1,4 +1,4 @@
-# From the project's root: docker build --file deploy/Dockerfile --tag holdfast:0.2.0 .
+# From the project's root: docker build --file deploy/Dockerfile --tag holdfast:0.3.0 .
 # For both architectures: docker buildx build --platform linux/amd64,linux/arm64 ...
 ARG BASE=docker.io/library/node:24-bookworm-slim
 

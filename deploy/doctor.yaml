@@ -78,7 +78,7 @@ spec:
       initContainers:
         - name: doctor
           command: ["holdfast","doctor","--pod-config","--hostname-override=$(NODE_NAME)"]
-          image: holdfast:0.2.0
+          image: holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           env:
@@ -105,7 +105,7 @@ spec:
             - { name: kube-proxy-config, mountPath: /etc/kube-proxy, readOnly: true }
       containers:
         - name: done
-          image: holdfast:0.2.0
+          image: holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           command: [sleep, infinity]

@@ -81,7 +81,7 @@ spec:
           hostPath: { path: /proc, type: Directory }
       initContainers:
         - name: mount-bpffs
-          image: holdfast:0.2.0
+          image: holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           command:
@@ -123,7 +123,7 @@ spec:
             httpGet: { host: 127.0.0.1, port: 10266, path: /readyz }
             periodSeconds: 2
             timeoutSeconds: 5
-          image: holdfast:0.2.0
+          image: holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           env:
@@ -189,7 +189,7 @@ spec:
           hostPath: { path: "/run/holdfast", type: DirectoryOrCreate }
       containers:
         - name: keeper
-          image: holdfast:0.2.0
+          image: holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           command: [holdfast-keeper, --supervised, "/run/holdfast/api.sock"]

@@ -78,7 +78,7 @@ spec:
       initContainers:
         - name: uninstall
           command: ["leave-node","--drain-timeout=5s"]
-          image: holdfast:0.2.0
+          image: holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           env:
@@ -105,7 +105,7 @@ spec:
             - { name: kube-proxy-config, mountPath: /etc/kube-proxy, readOnly: true }
       containers:
         - name: done
-          image: holdfast:0.2.0
+          image: holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           command: [sleep, infinity]
@@ -153,7 +153,7 @@ spec:
           hostPath: { path: "/run/holdfast", type: DirectoryOrCreate }
       containers:
         - name: keeper
-          image: holdfast:0.2.0
+          image: holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           command: [holdfast-keeper, --supervised, "/run/holdfast/api.sock"]

@@ -1,4 +1,4 @@
-# A tag such as v0.2.0 publishes the image and the chart to this repository's GitHub packages, and
+# A tag such as v0.3.0 publishes the image and the chart to this repository's GitHub packages, and
 # makes a release with the manifests and the npm tarball.
 name: Release
 

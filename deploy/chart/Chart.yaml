@@ -1,7 +1,7 @@
 apiVersion: v2
 name: holdfast
 description: An eBPF replacement for kube-proxy that works with the CNI you already have
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 # The pod's appArmorProfile field.
 kubeVersion: '>=1.30.0-0'
