@@ -5,6 +5,8 @@ import { compile } from '../measure.ts';
 
 export const PEER_PORT = 9000;
 const TRIALS = 4;
+/** The first few are spent opening the windows. */
+const STREAM_TRIALS = 16;
 
 export type Mode = 'round-trip' | 'stream' | 'connect' | 'exchange' | 'http' | 'query';
 
@@ -25,7 +27,8 @@ export async function serve(host: Host, letter = 'a'): Promise<void> {
 
 /** Nanoseconds for one operation, in the best trial. */
 export async function bestTime(host: Host, mode: Mode, target: Target): Promise<number> {
-  const times = await host.run(await command(mode, target, String(TRIALS)));
+  const trials = mode === 'stream' ? STREAM_TRIALS : TRIALS;
+  const times = await host.run(await command(mode, target, String(trials)));
   return Math.min(...times.trim().split('\n').map(Number));
 }
 
