@@ -73,7 +73,7 @@ const { values, positionals } = parseArgs({
     network: {
       type: 'string',
       multiple: true,
-      default: ['routed', 'calico', 'flannel', 'calico-vxlan'],
+      default: ['routed', 'calico', 'flannel', 'calico-vxlan', 'tun'],
     },
     proxy: { type: 'string', multiple: true },
     publish: { type: 'boolean' },

@@ -7,7 +7,8 @@ const FLOWS = 1024;
 const BARE_HOOKS = { holdfast: 'tc', xdp: 'xdp' } as const;
 
 export const forwarding: Measure = async (session) => {
-  for (const network of session.networks) {
+  // A process carries tun's packets, and would drop some of a burst.
+  for (const network of session.networks.filter((each) => each !== 'tun')) {
     const lab = await Lab.start({ nodes: 0, proxy: 'none', network });
     const client = await lab.addOutsider('client');
     const idle = await Rig.addTo(lab, client);

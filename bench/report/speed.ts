@@ -4,13 +4,13 @@ import { comparer } from './compare.ts';
 import type { Results } from './results.ts';
 import { markdownTable } from './table.ts';
 
-const NETWORKS = ['routed', 'calico', 'flannel', 'calico-vxlan'];
+const NETWORKS = ['routed', 'calico', 'flannel', 'calico-vxlan', 'tun'];
 
 interface Aspect {
   readonly title: string;
   readonly measure: string;
   readonly row: string;
-  /** One for each network. */
+  /** One for each network but the last. */
   readonly targets?: readonly number[];
 }
 
