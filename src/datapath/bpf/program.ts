@@ -1,6 +1,9 @@
 import { addon, type ProgramInfo, type RunResult } from './addon.ts';
 import { Handle } from './handle.ts';
 
+/** The shortest frame that a program can be run on. */
+export const ETHERNET_HEADER = Buffer.alloc(14);
+
 export interface RunOptions {
   /** A `struct __sk_buff` or `struct xdp_md`. */
   readonly context?: Buffer;

@@ -6,6 +6,7 @@ import type { AgentConfig } from '../../config/agent-config.ts';
 import { log } from '../../log.ts';
 import { NodeMap } from '../attach/node-map.ts';
 import type { Stop } from '../bpf/addon.ts';
+import { ETHERNET_HEADER } from '../bpf/program.ts';
 import type { Datapath } from '../loader/datapath.ts';
 import { kernelFeatures } from '../loader/kernel-features.ts';
 import { FastMode, type FastSettings } from '../maps/layout.gen.ts';
@@ -17,7 +18,6 @@ const CHECK_VALID_NS = 1_000_000_000n;
 /** The programs give conntrack a timeout in 32 bits of milliseconds. */
 const LONGEST_TIMEOUT_SECONDS = 2_000_000;
 const MODES = { off: FastMode.OFF, on: FastMode.SERVICES, all: FastMode.ALL };
-const ETHERNET_HEADER = Buffer.alloc(14);
 
 export interface FastPathOptions {
   readonly mode: AgentConfig['shortCut'];

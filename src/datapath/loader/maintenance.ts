@@ -1,12 +1,10 @@
 // Work on the flow table that the agent sets off.
 import { HoldfastError } from '../../errors.ts';
 import type { LoadedObject } from '../bpf/object.ts';
+import { ETHERNET_HEADER } from '../bpf/program.ts';
 import { FLOWS_IMPORTED_AT_ONCE, MigrationStep } from '../maps/layout.gen.ts';
 import { isLayout1, storedClientTuples } from '../maps/stored-flows.ts';
 import { type Tables, tablesOf } from '../maps/table.ts';
-
-/** Each program is run on a packet, and none is shorter than this. */
-const ETHERNET_HEADER = Buffer.alloc(14);
 
 export function startExpiry(loaded: LoadedObject): Promise<void> {
   return run(loaded, 'start_expiry');

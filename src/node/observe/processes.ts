@@ -1,11 +1,9 @@
 // A pod's /proc shows only the pod, so the kernel is asked. See bpf/processes.bpf.c.
 import { builtFile } from '../../datapath/bpf/addon.ts';
 import { BpfObject } from '../../datapath/bpf/object.ts';
-import type { Program } from '../../datapath/bpf/program.ts';
+import { ETHERNET_HEADER, type Program } from '../../datapath/bpf/program.ts';
 import { log } from '../../log.ts';
 
-/** The program is run on a packet, and none is shorter than this. */
-const ETHERNET_HEADER = Buffer.alloc(14);
 /** `enum search_result` */
 const ANSWERS = [false, true, undefined];
 
