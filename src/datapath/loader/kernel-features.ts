@@ -20,7 +20,12 @@ const TCX = 'tcx_link_attach';
  * is in stable 6.1 too, so it is trusted only beside tcx.
  */
 const PEER_COUNTERS = 'NETDEV_PCPU_STAT_TSTATS';
-const CONNTRACK_KFUNCS = ['bpf_skb_ct_lookup', 'bpf_ct_release', 'bpf_ct_change_status', 'bpf_ct_change_timeout'];
+const CONNTRACK_KFUNCS = [
+  'bpf_skb_ct_lookup',
+  'bpf_ct_release',
+  'bpf_ct_change_status',
+  'bpf_ct_change_timeout',
+];
 
 interface KernelFeatures {
   /** What Holdfast needs and the kernel lacks, in words. */

@@ -1,7 +1,13 @@
 // What kube-proxy has written, told from a few chains' names: its rules may number 100,000.
 import { FAMILIES, type Family } from '../../net/address.ts';
 import type { KubeProxyRules } from './kube-proxy-verdict.ts';
-import { hasNftChain, hasNftRules, isKubeProxyTable, KEEP_NAT_TABLE, listNftTables } from './nft-tables.ts';
+import {
+  hasNftChain,
+  hasNftRules,
+  isKubeProxyTable,
+  KEEP_NAT_TABLE,
+  listNftTables,
+} from './nft-tables.ts';
 import { type LegacyTable, listLegacyTables, readBlock, readInfo } from './rules/legacy-tables.ts';
 
 const NFT_FAMILIES = { IPv4: 'ip', IPv6: 'ip6' };
@@ -22,7 +28,11 @@ const MODES: readonly { readonly started: Marker; readonly synced: Marker }[] = 
   // IPVS mode has no canary. A take-over may keep the first of these for a while, but not the second.
   {
     started: { table: 'nat', chain: 'KUBE-NODE-PORT' },
-    synced: { table: 'filter', chain: 'KUBE-NODE-PORT', comment: 'Kubernetes health check node port' },
+    synced: {
+      table: 'filter',
+      chain: 'KUBE-NODE-PORT',
+      comment: 'Kubernetes health check node port',
+    },
   },
 ];
 const MARKERS = MODES.flatMap(({ started, synced }) => [started, synced]);

@@ -131,14 +131,6 @@ test('so does IPVS', async (t) => {
   await checkFlow('UDP', 'IPv4');
   const talk = talkOn(await client.connect(udp(node1.address.IPv4, 7000), SLOWLY), SLOWLY);
   await talk(200);
-  console.log(
-    JSON.stringify(
-      (await withPins(node1, ({ fast_flows }) => fast_flows.dump())).map(({ value }) => [
-        value.key.sourcePort,
-        value.key.destinationPort,
-        value.state,
-      ]),
-    ),
   assert.ok((await crossings([node1], talk))[0] >= 2);
 });
 

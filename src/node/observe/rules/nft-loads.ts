@@ -161,7 +161,9 @@ export function loadOf(
       return e.number(1) === VERDICT_REGISTER ? undefined : into(1, UNKNOWN_PART);
     default: {
       const register = STEADY_LOADS[e.name];
-      return register === undefined ? undefined : into(register, e.name === 'socket' ? FLOW_PART : UNKNOWN_PART);
+      return register === undefined
+        ? undefined
+        : into(register, e.name === 'socket' ? FLOW_PART : UNKNOWN_PART);
     }
   }
 }

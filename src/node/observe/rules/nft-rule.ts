@@ -17,7 +17,14 @@ import {
 } from './model.ts';
 import { type Range, Values } from './values.ts';
 import { type Part, partsOfHeader, Registers, valueIn } from './nft-registers.ts';
-import { derivedFrom, Expression, isOfFlow, loadOf, type Protocols, VERDICT_REGISTER } from './nft-loads.ts';
+import {
+  derivedFrom,
+  Expression,
+  isOfFlow,
+  loadOf,
+  type Protocols,
+  VERDICT_REGISTER,
+} from './nft-loads.ts';
 import { assemble, canVary, COUNTER, type Step } from './per-packet.ts';
 import { cString, decodeMatch, decodeTarget, type Extension } from './xt.ts';
 

@@ -31,11 +31,15 @@ const OPEN_STATES: readonly number[] = [TcpState.ESTABLISHED, TcpState.CLOSE_WAI
 export async function replaceStaleEntries(tables: Tables): Promise<string[]> {
   const hasLeased = (await tables.fast_buckets.dump()).some(({ value }) => value.hasStaleEntries);
   const own = new Set((await tables.addresses.dump()).map(({ key }) => key));
-  const isOwn = ({ source: { address } }: Tuple): boolean => own.has(address) || address.startsWith('127.') || address === '::1';
+  const isOwn = ({ source: { address } }: Tuple): boolean =>
+    own.has(address) || address.startsWith('127.') || address === '::1';
   // Nothing records which connections were young, and nearly all that the node forwards were.
   const mayBeStale = (payload: Buffer): boolean => {
     const { original, reply } = parseEntry(payload, 'TCP');
-    return isOpenOutsideZones(payload) && (isLiberal(payload) || (hasLeased && !isOwn(original) && !isOwn(reply)));
+    return (
+      isOpenOutsideZones(payload) &&
+      (isLiberal(payload) || (hasLeased && !isOwn(original) && !isOwn(reply)))
+    );
   };
   const status = { all: Status.ASSURED, none: SOMEONE_ELSES };
   const filters = FAMILIES.map((family) => ({ family, protocol: 'TCP' as const, status }));
