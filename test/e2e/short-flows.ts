@@ -54,7 +54,7 @@ export function testShortFlows(scene: () => Legs) {
       await talkOn(connection)(1);
       await eventually(async () => {
         for (const node of scene().nodes) {
-          const { state, seconds } = await conntrackEntry(node, port, family);
+          const { state, seconds } = await conntrackEntry(node, port);
           assert.deepEqual([state, seconds > 86_000], ['ESTABLISHED', true]);
         }
       });

@@ -1,6 +1,8 @@
 // Under random firewalls, new and open connections must fare as they do under the real kube-proxy.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { FAST_LEASE_MS } from '../../src/datapath/maps/layout.gen.ts';
 import { randomFirewalls } from '../lab/firewalls/random-rules.ts';
 import { SERVER_PORT } from '../lab/index.ts';
 import { freshPort, resultOf, startScene, waysTo } from '../lab/packets/ways.ts';
@@ -49,6 +51,8 @@ async function observe(firewall) {
   );
   for (const { first } of open.flat()) assert.equal(first.verdict, 'answered');
   await firewall.apply(node);
+  // The open connections are young. Legacy iptables sends no event that would end their leases.
+  await sleep(FAST_LEASE_MS);
   const results = await Promise.all(
     ways.flatMap((way, nth) => {
       const probe = (options) => way.from.probe(way.target, { ...socketOf(way), ...options });

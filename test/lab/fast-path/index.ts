@@ -81,10 +81,8 @@ export async function speedUp(
 export async function conntrackEntry(
   node: LabNode,
   port: number,
-  family = 'IPv4',
 ): Promise<{ state: string; seconds: number }> {
-  const which = ['-f', family.toLowerCase(), '-p', 'tcp', '--sport', String(port)];
-  const listing = await node.run(['conntrack', '-L', ...which]);
+  const listing = await node.run(['conntrack', '-L', '-p', 'tcp', '--sport', String(port)]);
   const [, , seconds = '0', state = 'none'] = listing.split(/\s+/);
   return { state, seconds: Number(seconds) };
 }
