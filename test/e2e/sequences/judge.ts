@@ -1,4 +1,5 @@
 // Compares what the two nodes delivered, and shrinks a sequence on which they differ.
+import { YOUNG_BYTES } from '../../../src/datapath/maps/layout.gen.ts';
 import type { Sequence } from './generate.ts';
 import type { Delivery } from './lane.ts';
 import { CHANGE, type Move } from './moves.ts';
@@ -18,6 +19,15 @@ export interface Fault {
 
 const textOf = (deliveries: readonly Delivery[]) =>
   deliveries.map(({ text }) => text).join('; ') || 'nothing arrives';
+
+/** The fast path cannot undo what it has shown to conntrack in a segment that is reassembled. */
+function differsByOldAck(...both: (readonly Delivery[])[]): boolean {
+  const [[bpf, old], [kernel, real]] = both.map((each) => {
+    const text = textOf(each);
+    return [text.replace(/ack \d+/, ''), Number(/ack (\d+)/.exec(text)?.[1])];
+  });
+  return bpf === kernel && (real - old) >>> 0 <= YOUNG_BYTES;
+}
 
 /**
  * A genuine packet must fare exactly as it does through the kernel's NAT. A stray one need not, as
@@ -41,7 +51,7 @@ export function judge(turns: readonly Turn[]): Verdict {
     compared++;
     const isRight = move.isStray
       ? bpf.every((each) => isPassedOn(each) || kernel.some(({ text }) => text === each.text))
-      : textOf(bpf) === textOf(kernel);
+      : textOf(bpf) === textOf(kernel) || (move.fragments && differsByOldAck(bpf, kernel));
     if (!isRight) return { compared, fault: turns.slice(0, index + 1) };
   }
   return { compared };
