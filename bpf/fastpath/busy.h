@@ -122,16 +122,6 @@ SUBPROGRAM int judge_connection(struct __sk_buff *skb, struct fast_flow *flow,
   return STATE_LEASED;
 }
 
-// BPF NAT outlives a flush of conntrack, unless a reply is the first to cross the stack after it:
-// the CNI would masquerade that as the backend's own connection. So replies renew their lease
-// straight after the requests, and it lasts a little longer.
-INLINE void renew_before_replies(struct fast_flow *requests) {
-  struct fast_flow *replies = find_reverse(requests);
-  requests->lease.until -= FAST_LEASE_MS / 8 * MILLISECOND;
-  if (replies)
-    replies->lease.until = 0;
-}
-
 // Enters the sample's flow in the cache, if that has room. Returns whether it gave a lease.
 SUBPROGRAM int learn_busy(struct __sk_buff *skb, struct sample *sample) {
   const struct fast_settings *fast = get_fast_settings();
@@ -171,7 +161,5 @@ SUBPROGRAM int learn_busy(struct __sk_buff *skb, struct sample *sample) {
     report(OUTCOME_SHORT_CUT_TAKEN, key, sample->member.id, &backend);
   }
   give_lease(flow, fast, sample, sample->length);
-  if (options.has_bpf_nat && flow->id && !flow->is_reply)
-    renew_before_replies(flow);
   return true;
 }

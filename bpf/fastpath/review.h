@@ -8,7 +8,6 @@
 // each end's next segment. A busy one leaves it behind for good, so the agent makes it liberal.
 #pragma once
 
-#include "../flow/migration.h"
 #include "../flow/tcp.h"
 #include "conntrack.h"
 
@@ -167,13 +166,6 @@ INLINE bool is_over(const struct review *review, bool was_busy) {
          (review->saw_reset && (was_busy || is_ending));
 }
 
-// Without its entry, the CNI would masquerade a reply under BPF NAT as the backend's own
-// connection.
-INLINE bool is_from_backend(struct packet *packet) {
-  packet->tuple.side = SIDE_EGRESS;
-  return options.has_bpf_nat && role_of(find_key(&packet->tuple)) == ROLE_INNER_REPLY;
-}
-
 INLINE bool read_reviewed_entry(struct __sk_buff *skb, struct review *review, __u32 label) {
   struct bpf_ct_opts query;
   struct nf_conn *entry = find_conntrack(skb, &review->packet.tuple, &query);
@@ -209,8 +201,7 @@ SUBPROGRAM int review_for_conntrack(struct __sk_buff *skb, __u32 l3, __u32 label
 
   // The firewall would let a new connection in as part of the old one.
   if (signals == SIGNAL_SYN && ((label & LABEL_ENDS_CONNECTION) || is_over(review, was_busy))) {
-    if (!is_from_backend(&review->packet))
-      delete_conntrack(skb, &review->packet.tuple);
+    delete_conntrack(skb, &review->packet.tuple);
     return LABEL_NONE;
   }
   if (signals & SIGNAL_SYN)

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
 // A quick exit for the commonest packets that have no flow at this hook, and can start none: a TCP
-// segment in mid-stream, and whatever the node has forwarded. It makes no helper call. Anything in
+// segment in mid-stream, and whatever the node has forwarded. Anything in
 // doubt goes on to the full parser.
 #pragma once
 
 #include "../packet/headers.h"
 #include "../packet/packet.h"
+#include "reclaim.h"
 #include "unknown.h"
 
 INLINE bool is_unrelated_between(struct __sk_buff *skb, __u32 l4, __u8 protocol,
@@ -41,6 +42,8 @@ INLINE bool is_unrelated_ipv6(struct __sk_buff *skb, __u32 l3, enum side side) {
 INLINE bool is_unrelated(struct __sk_buff *skb, __u32 l3, enum side side) {
   // Loopback's egress also meets keys of the other side: see follow_on_device.
   if (side == SIDE_EGRESS && skb->ifindex == LOOPBACK_IFINDEX)
+    return false;
+  if (options.has_bpf_nat && side == SIDE_EGRESS && is_newly_masqueraded(skb))
     return false;
   return skb->protocol == bpf_htons(ETH_P_IP) ? is_unrelated_ipv4(skb, l3, side)
                                               : is_unrelated_ipv6(skb, l3, side);

@@ -234,3 +234,30 @@ test('under BPF NAT, an answer that is on its way when the flow moves still arri
     assert.equal(String(await socket.receiveFrom(target)), 'late answer');
   });
 });
+
+test('under BPF NAT, an answer that is the first packet after a flush of conntrack arrives', async () => {
+  if (NAT !== 'bpf') await restartProxy(node, ['--nat=bpf']);
+  const port = 7001;
+  for (const backend of [local, remote]) {
+    const options = { backends: [backend], targetPort: port };
+    const service = await exposeGuarded(scene, `flushed-${backend.name}`, options);
+    for (const family of FAMILIES) {
+      const server = await UdpSocket.open(backend, family, {
+        address: backend.address[family],
+        port,
+      });
+      for (const way of waysTo(scene, service, ['UDP']).filter((way) => way.family === family)) {
+        const socket = await UdpSocket.open(way.from, family);
+        const ask = async () => {
+          await socket.send(way.target, Buffer.from('question'));
+          return (await server.receive()).from;
+        };
+        const asker = await ask();
+        await node.run(['conntrack', '--flush']);
+        await server.send(asker, Buffer.from('answer'));
+        assert.equal(String(await socket.receiveFrom(way.target)), 'answer', way.name);
+        assert.deepEqual(await ask(), asker, way.name);
+      }
+    }
+  }
+});
