@@ -1,6 +1,9 @@
 import assert from 'node:assert/strict';
 import { existsSync, readdirSync, rmSync } from 'node:fs';
 import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { Outcome } from '../../src/datapath/maps/layout.gen.ts';
+import { countOf } from '../../src/datapath/observe/counters.ts';
 import { eventually, Lab, tcp, waitFor } from '../lab/index.ts';
 import { everyWay, metric, withoutLoss, withPins } from '../lab/agent.ts';
 import { killedAt } from '../lab/builds/index.ts';
@@ -157,11 +160,18 @@ test('a first attach under BPF NAT opens no flow until it is complete, even acro
   await holdfast.remove();
   await waitFor('XDP to detach', async () => !(await node.ip('link show eth0')).includes('xdp'));
   const program = holdfast.program;
-  // By then egress and ingress are hooked: on the uplink, two pods and loopback.
-  holdfast.program = killedAt(program, 'linkCreate', 9);
+  // By then the uplink, two pods and loopback are hooked, and so are most socket calls.
+  holdfast.program = killedAt(program, 'linkCreate', 18);
   assert.equal((await holdfast.launch([...FLAGS, '--nat=bpf']).exited()).signal, 'SIGKILL');
   assert.equal(linksOf(podIndex).length, 2);
   assert.notEqual((await pod.probe(web.clusterIP(), { timeoutMs: 500 })).verdict, 'answered');
+
+  // The pod has its hooks, so it must not be served in its sockets.
+  holdfast.program = killedAt(program, 'startHeartbeat', 1);
+  assert.equal((await holdfast.launch([...FLAGS, '--nat=bpf']).exited()).signal, 'SIGKILL');
+  await sleep(1100);
+  assert.equal((await pod.probe(web.clusterIP())).verdict, 'answered');
+  assert.equal(await withPins(node, (tables) => countOf(tables, Outcome.SOCKET_TRANSLATED)), 0);
 
   holdfast.program = program;
   await holdfast.start();

@@ -52,6 +52,7 @@ export class Follower {
   readonly #netns = addon.netnsCookie();
   readonly #routes = new StandInRoutes();
   readonly #settings: Tables['settings'];
+  readonly #heartbeat: Tables['heartbeat'];
   readonly #nodeMaps;
 
   constructor(config: NodeConfig, options: HookOptions, tables: Tables, attachments: Attachments) {
@@ -59,6 +60,7 @@ export class Follower {
     this.#options = options;
     this.#attachments = attachments;
     this.#settings = tables.settings;
+    this.#heartbeat = tables.heartbeat;
     this.#nodeMaps = {
       addresses: new NodeMap(tables.addresses),
       devices: new NodeMap(tables.devices),
@@ -131,7 +133,11 @@ export class Follower {
       this.#attachments.isEmpty || hasFlag(this.#settings, SettingsFlags.DRAINING);
     writeSettings(isPartlyAttached);
     return () => {
-      if (isPartlyAttached) writeSettings(false);
+      if (isPartlyAttached) {
+        // Or the socket hooks would take every pod for one that was born with no agent.
+        this.#heartbeat.set(0, { at: process.hrtime.bigint() });
+        writeSettings(false);
+      }
       if (xdpHooks.length > 0) maps.devices.write(deviceEntries(view, hasXdp));
     };
   }
