@@ -1,5 +1,6 @@
 import { rmSync } from 'node:fs';
 import { cpus } from 'node:os';
+import { isDeepStrictEqual } from 'node:util';
 import { log } from '../../log.ts';
 import { type BpfObject, closeObject } from '../bpf/object.ts';
 import { importFlows, startExpiry } from './maintenance.ts';
@@ -46,7 +47,10 @@ export class Installation {
     const manifest = readManifest(folder, layoutOf(object));
     if (manifest) requireThisNetns(folder, manifest);
     this.#maxFlows = within(flows, manifest?.maxFlows ?? 0);
-    this.#features = new Set(manifest && featuresOf(manifest));
+    // Flows may outlive the need for the others.
+    this.#features = new Set(
+      manifest && featuresOf(manifest).filter((each) => each !== 'raw-devices'),
+    );
     folder.discardStaging();
     this.#current = manifest && openGeneration(folder, manifest);
   }
@@ -108,7 +112,7 @@ export class Installation {
       build !== this.#object.id ||
       maxFlows !== this.#maxFlows ||
       conntrackModule !== hasConntrackModule() ||
-      this.#features.size > featuresOf(this.current.manifest).length
+      !isDeepStrictEqual(this.#features, new Set(featuresOf(this.current.manifest)))
     );
   }
 
