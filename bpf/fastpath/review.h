@@ -207,10 +207,10 @@ SUBPROGRAM int review_for_conntrack(struct __sk_buff *skb, __u32 l3, __u32 label
   if (signals & SIGNAL_SYN)
     return was_busy ? LABEL_KEEPS_OPEN : LABEL_NONE;
   if (label & LABEL_ENDS_CONNECTION)
-    return is_checked ? (int)close_entry(skb, review) : LABEL_NONE;
+    return (int)(is_checked ? close_entry(skb, review) : LABEL_NONE);
   if (options.is_locked_down && !was_busy)
     return LABEL_NONE;
   if (signals & SIGNAL_RST)
-    return is_checked ? (int)review_doubtful_reset(skb, review, was_busy) : LABEL_NONE;
-  return was_busy ? LABEL_KEEPS_OPEN : (int)review_segment(skb, review);
+    return (int)(is_checked ? review_doubtful_reset(skb, review, was_busy) : LABEL_NONE);
+  return (int)(was_busy ? LABEL_KEEPS_OPEN : review_segment(skb, review));
 }

@@ -63,7 +63,7 @@ SUBPROGRAM int take_sample(struct __sk_buff *skb, const struct segment *segment,
   sample->epoch = epoch_for(fast, !is_tcp(segment));
   sample->length = segment_length(skb, segment);
   watch_for_copies(&egress->flow, ETH_HLEN + segment->length);
-  return LABEL_SAMPLED | serial;
+  return (int)(LABEL_SAMPLED | serial);
 }
 
 INLINE struct sample *find_sample(__u32 label) {
