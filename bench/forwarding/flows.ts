@@ -1,6 +1,7 @@
 // The forwarding measure again, with more flows than any cache holds.
 import { metric } from '../../test/lab/agent.ts';
 import { Lab } from '../../test/lab/index.ts';
+import { stopConntrack } from '../../test/lab/packets/conditions.ts';
 import { grouped, type Measure } from '../measure.ts';
 import { mapMebibytes } from '../memory.ts';
 import { Rig } from './rig.ts';
@@ -15,6 +16,8 @@ export const flows: Measure = async ({ record, rounds }) => {
   const filled = [];
   for (const count of COUNTS) {
     const rig = await Rig.addTo(lab, client);
+    // Its limit is the machine's, and may be below the largest count.
+    await stopConntrack([rig.node]);
     const frames = await fillFlows(rig, count);
     filled.push({ rig, frames, count, label: `${grouped(count)} flows` });
   }

@@ -5,7 +5,7 @@
 import type { Destinations } from '../../datapath/netfilter/fields.ts';
 import { PRIORITIES } from '../../datapath/netfilter/ruleset.ts';
 import { FAMILIES, type Family } from '../../net/address.ts';
-import { isTurnOver, nextTurn } from '../../turns.ts';
+import { inTurns, isTurnOver, nextTurn } from '../../turns.ts';
 import {
   type BaseChain,
   FAMILY_NUMBERS,
@@ -44,12 +44,12 @@ export async function namedByOwnNat(tables: readonly Table[]): Promise<Destinati
       for (const base of table.bases.filter(followsTags))
         await findNamed(table, base, family, named);
     }
-    const addresses = merged(
+    const addresses = await merged(
       named.flatMap((each) => each.addresses ?? []),
       1n,
       LAST_ADDRESS[family],
     );
-    const ports = merged(
+    const ports = await merged(
       named.flatMap((each) => (each.addresses ? [] : (each.ports ?? []))),
       0n,
       BigInt(LAST_PORT),
@@ -128,13 +128,18 @@ function rangesOf(table: Table, rule: Rule, field: Field, ifUnread?: Range[]): R
 }
 
 /** In order, within the bounds, and with no overlap. */
-function merged(ranges: readonly Range[], lowest: bigint, highest: bigint): Range[] {
+async function merged(ranges: readonly Range[], lowest: bigint, highest: bigint): Promise<Range[]> {
   const result: [bigint, bigint][] = [];
-  for (const [low, high] of ranges.toSorted(([a], [b]) => (a < b ? -1 : 1))) {
-    const last = result.at(-1);
-    if (high < lowest || high > highest) continue;
-    if (!last || low > last[1]) result.push([low < lowest ? lowest : low, high]);
-    else if (high > last[1]) last[1] = high;
-  }
+  // A sort cannot be interrupted, so it gets a turn of its own.
+  await nextTurn();
+  await inTurns(
+    ranges.toSorted((a, b) => (a[0] < b[0] ? -1 : 1)),
+    ([low, high]) => {
+      const last = result.at(-1);
+      if (high < lowest || high > highest) return;
+      if (!last || low > last[1]) result.push([low < lowest ? lowest : low, high]);
+      else if (high > last[1]) last[1] = high;
+    },
+  );
   return result;
 }
