@@ -70,7 +70,11 @@ export function speedOf(
     const cells = ratiosOf(results, aspect, own, other).map(times);
     return cells.some(Boolean) ? [[aspect.title, ...cells]] : [];
   });
-  return markdownTable(['Traffic', ...NETWORKS], rows);
+  const isMeasured = (_: string, column: number): boolean => rows.some((row) => row[column]);
+  return markdownTable(
+    ['Traffic', ...NETWORKS].filter(isMeasured),
+    rows.map((row) => row.filter(isMeasured)),
+  );
 }
 
 export function crowdedSpeedOf(results: Results): string {
