@@ -44,7 +44,6 @@ export function publish(results: Results): void {
   const section = (name: string): string => {
     if (name === 'speed') return speedOf(results);
     if (name === 'control') return controlOf(results);
-    if (name === 'bpf-speed') return speedOf(results, 'bpf');
     if (name === 'stack-speed') return speedOf(results, 'stack');
     if (name === 'crowded') return crowdedSpeedOf(results);
     const run = results[name];
