@@ -192,9 +192,10 @@ export class NodeReconciler extends EventEmitter<{ mode: [] }> {
     if (this.#mode === 'active' && this.#target !== 'active') return true;
     if (datapath.natMode === 'bpf') return areUplinksHooked(datapath);
     // The table's fallback serves a device that has no hook.
-    return (
-      datapath.status().attached && this.#loop.failures().every(([job]) => job !== 'write-table')
-    );
+    const isTableWritten =
+      (this.#mode === 'active' || datapath.adopted) &&
+      this.#loop.failures().every(([job]) => job !== 'write-table');
+    return datapath.status().attached && isTableWritten;
   }
 
   #plan(activity: Activity): (NodeStep | Read)[] {

@@ -142,25 +142,27 @@ function serve(wanted: Wanted, observed: Observed): Row[] {
   const { running, backingOff } = observed;
   if (running.has('remove-table') || running.has('remove-accept-rules')) return [];
   const needsTable = wanted.nat === 'netfilter';
-  // No packet may be tagged before the table can apply the tag.
+  // Hooks that translate by themselves must go on until the table can.
   const canTranslate = !needsTable || table === 'current';
   const isTried = (step: NodeStep, isDone: boolean): boolean => isDone || backingOff.has(step);
   const isSetUp =
     isAttached &&
     isTried('start-keeper', keeper === 'holding') &&
     isTried('write-table', canTranslate);
+  // The hooks come first, or the table's fallback would serve with no algorithm and no metrics.
+  const cannotAttach = !isAttached && backingOff.has('attach');
   const isServing = mode === 'active' && isAttached;
   const isAlone = kubeProxy !== undefined && isGone(kubeProxy);
   const mayTakeOver = wanted.takeOver && wanted.mode === 'active' && observed.isReady && isAlone;
   const mayWriteRules = !running.has('take-over') && !running.has('write-accept-rules');
 
   return [
-    ['describe', !hasHooks && !isDescribed && !canTranslate],
+    ['describe', cannotAttach && !hasHooks && !isDescribed && !canTranslate],
     ['tune-kernel', !observed.isTuned],
     ['start-keeper', keeper !== 'holding'],
-    ['write-table', needsTable && table !== 'current' && (isDescribed || isAttached)],
+    ['write-table', !canTranslate && (isAttached || (cannotAttach && isDescribed))],
     ['switch-nat', nat !== wanted.nat && (canTranslate || !hasHooks)],
-    ['attach', (!isAttached || !isDescribed) && (hasHooks || canTranslate)],
+    ['attach', !isAttached || !isDescribed],
     ['enter-mode', wanted.mode !== undefined && mode !== 'active' && isSetUp],
     // Its chains stay, since conntrack translates open connections only while a NAT chain exists.
     [

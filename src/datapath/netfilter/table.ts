@@ -46,8 +46,8 @@ export class NatTable {
   }
 
   /**
-   * Gives both copies every set, with the same elements, and touches no rule. Returns whether the
-   * sets may hold any. Nothing else may be written until it has ended.
+   * Gives both copies every set, with the same elements, and touches no rule. Returns whether either
+   * copy existed. Nothing else may be written until it has ended.
    */
   async installSets(): Promise<boolean> {
     const existed = this.exists();

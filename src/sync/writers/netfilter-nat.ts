@@ -186,8 +186,8 @@ export class NetfilterNat extends EventEmitter<{ outdated: [] }> implements Port
   remove(): Promise<void> {
     return this.#locked(async () => {
       this.#causes.clear();
-      this.#table.remove();
       await this.#forgetTags();
+      this.#table.remove();
       this.#state = 'absent';
     });
   }

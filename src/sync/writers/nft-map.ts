@@ -85,8 +85,9 @@ export class NftWriter {
   }
 
   /**
-   * Whatever the table holds, makes it right. `urgent` gives ports that have changed meanwhile. The
-   * rules come last, so that an earlier release's serve from their own sets until these are full.
+   * Whatever the table holds, makes it right. `urgent` gives ports that have changed meanwhile. A new
+   * table gets its rules first, so that each tag can be applied as soon as it is published. An old
+   * one gets them last, so that an earlier release's serve from their own sets until these are full.
    */
   async rebuild(
     ruleset: RulesetOptions,
@@ -94,7 +95,8 @@ export class NftWriter {
     { readTags, urgent }: { readTags: boolean; urgent: () => Iterable<PortId> },
   ): Promise<void> {
     const { cache, table, tags } = this.#options;
-    const mayHoldElements = await table.installSets();
+    const existed = await table.installSets();
+    if (!existed) table.installRules(ruleset);
     this.#unvisited = readTags
       ? new Map([...(await tags.adopt())].map(([id, tagged]) => [id, { tagged }]))
       : this.#ports;
@@ -102,7 +104,7 @@ export class NftWriter {
     this.#users.clear();
     [this.#nodePortIPs, this.#yielded] = [[], []];
     this.#unclaimed.clear();
-    if (mayHoldElements) await this.#readElements();
+    if (existed) await this.#readElements();
     await this.setNode(node);
 
     let step = newStep();
@@ -119,7 +121,7 @@ export class NftWriter {
     }
     this.#unclaimed.clear();
     await this.#apply(step);
-    table.installRules(ruleset);
+    if (existed) table.installRules(ruleset);
   }
 
   /** Ports that pass a frontend from one to another must come in one call. */

@@ -25,6 +25,8 @@ class Model {
   wanted = { ...WANTED };
   /** The steps in the background, each with the writes that it has yet to make. */
   running = new Map();
+  /** Whether the hooks that are there have ever had a way to translate. */
+  hasTranslated = false;
 
   constructor() {
     this.start('netfilter');
@@ -140,11 +142,14 @@ class Model {
     Object.assign(this.kernel, kernel);
     Object.assign(this.agent, agent);
     const { hooks, tags, table } = this.kernel;
-    assert.ok(hooks !== 'serving' || !tags || table === 'full', 'packets are tagged for no table');
+    const translates = !tags || table === 'full';
+    if (hooks === 'serving') assert.ok(translates || !this.hasTranslated, 'tags have no table');
+    this.hasTranslated = hooks === 'serving' && translates;
   }
 
   checkMayBegin(step) {
     const { runs, families } = KUBE_PROXY[this.kubeProxy];
+    if (step === 'write-table') assert.equal(this.kernel.hooks, 'serving');
     if (step === 'take-over') assert.equal(runs, 'no');
     if (step === 'hand-back') assert.notEqual(families.length, 0);
     if (step === 'detach') assert.notEqual(this.kernel.hooks, 'serving');

@@ -17,6 +17,7 @@ const DETACHED = {
 const CLEAR = { ...DETACHED, table: 'absent', keeper: 'absent', mayHaveAcceptRules: false };
 const FRESH = { ...CLEAR, mode: undefined, isDescribed: false, isTuned: false };
 const ADOPTED = { mode: undefined, isAdopted: true, isAttached: false, table: 'outdated' };
+const UNHOOKABLE = { ...DETACHED, table: 'absent', backingOff: new Set(['attach']) };
 const running = (...steps) => ({ running: new Set(steps) });
 
 /** The situation, what is wanted, what is observed, and the steps but for the standing ones. */
@@ -24,14 +25,23 @@ const ROWS = [
   ['a settled node', {}, {}, []],
   ['a fresh node before its first sync', { mode: undefined }, FRESH, []],
   ['the same, with its ports open', { mode: undefined }, { ...FRESH, ports: 'all' }, []],
-  ['a fresh node', {}, FRESH, ['describe', 'tune-kernel', 'start-keeper']],
-  ['a fresh node that is described', {}, { ...DETACHED, table: 'absent' }, ['write-table']],
-  ['a fresh node with its table', {}, { ...DETACHED, mode: undefined }, ['attach']],
+  ['a fresh node', {}, FRESH, ['tune-kernel', 'start-keeper', 'attach']],
+  ['a node that leaves shadow mode', {}, { ...DETACHED, table: 'absent' }, ['attach']],
+  ['a fresh node with its hooks', {}, { mode: undefined, table: 'absent' }, ['write-table']],
   [
-    'adopted pins, with the API server down',
+    'a node that cannot be hooked',
+    {},
+    { ...UNHOOKABLE, isDescribed: false },
+    ['describe', 'attach'],
+  ],
+  ['the same, described', {}, UNHOOKABLE, ['write-table', 'attach']],
+  ['a fresh node with its table', {}, { ...DETACHED, mode: undefined }, ['attach']],
+  ['adopted pins, with the API server down', { mode: undefined }, ADOPTED, ['attach']],
+  [
+    'the same, once attached',
     { mode: undefined },
-    ADOPTED,
-    ['write-table', 'attach'],
+    { ...ADOPTED, isAttached: true },
+    ['write-table'],
   ],
   [
     'a new device while the table cannot be written',
@@ -98,7 +108,7 @@ const ROWS = [
     'the same, with no rules to hand back to',
     {},
     { ...ADOPTED, handBack: 'unfinished' },
-    ['write-table', 'attach'],
+    ['attach'],
   ],
   [
     'called off, once the hand-back has ended',
