@@ -38,9 +38,18 @@ export function message(type: number, flags: number, parts: readonly Buffer[]): 
 
 /** A number is 32 bits wide, and a list is nested attributes. */
 export function attribute(type: number, value: number | string | Buffer | Buffer[]): Buffer {
-  const payload = payloadOf(value);
-  const length = ATTRIBUTE_HEADER_BYTES + payload.length;
-  return Buffer.concat([encode(u16, length), encode(u16, type), payload], align(length));
+  const parts = Array.isArray(value) ? value : [payloadOf(value)];
+  const length = parts.reduce((sum, part) => sum + part.length, ATTRIBUTE_HEADER_BYTES);
+  const bytes = Buffer.allocUnsafe(align(length));
+  u16.write(length, bytes, 0);
+  u16.write(type, bytes, 2);
+  let at = ATTRIBUTE_HEADER_BYTES;
+  for (const part of parts) {
+    bytes.set(part, at);
+    at += part.length;
+  }
+  while (at < bytes.length) bytes[at++] = 0;
+  return bytes;
 }
 
 /** Netfilter insists on the flag that marks nested attributes. */
@@ -48,10 +57,9 @@ export function nested(type: number, ...attributes: Buffer[]): Buffer {
   return attribute(type | NLA_F_NESTED, attributes);
 }
 
-function payloadOf(value: number | string | Buffer | Buffer[]): Buffer {
+function payloadOf(value: number | string | Buffer): Buffer {
   if (typeof value === 'number') return encode(u32, value);
-  if (typeof value === 'string') return Buffer.from(`${value}\0`);
-  return Array.isArray(value) ? Buffer.concat(value) : value;
+  return typeof value === 'string' ? Buffer.from(`${value}\0`) : value;
 }
 
 export function addressAttribute(type: number, address: Address): Buffer {
