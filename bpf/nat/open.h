@@ -6,6 +6,7 @@
 #include "../packet/ownership.h"
 #include "../socket/steering.h"
 #include "claim.h"
+#include "doubt.h"
 #include "source.h"
 
 INLINE enum exit refuse_packet(const struct flow_scratch *scratch, enum outcome reason) {
@@ -214,6 +215,8 @@ SUBPROGRAM int open_flow(struct __sk_buff *skb, const struct packet *packet, boo
   }
 
   if (outlived) {
+    if (found == READ_WHOLE && asks_backend_first(packet))
+      return EXIT_ONWARD;
     end_outlived_flow(packet);
     if (!scratch->replaced.exists && find_key(&packet->tuple))
       return EXIT_ONWARD;

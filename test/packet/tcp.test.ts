@@ -1,7 +1,12 @@
 // What conntrack would do with the same segments.
 import assert from 'node:assert/strict';
 import { beforeEach, describe, test } from 'node:test';
-import { FlowState, SettingsFlags } from '../../src/datapath/maps/layout.gen.ts';
+import {
+  FlowState,
+  FrontendKind,
+  PortFlags,
+  SettingsFlags,
+} from '../../src/datapath/maps/layout.gen.ts';
 import { FAMILIES } from '../../src/net/address.ts';
 import { eventually } from '../lab/index.ts';
 import { expect, HOSTS, POD_VETH, Rig, UPLINK } from './rig.ts';
@@ -53,21 +58,63 @@ test('segments outside the window are translated, and change nothing', async () 
   assert.equal(state(), FlowState.CLOSED);
 });
 
+/** Sends 3,000 bytes, after which the flow cannot check windows. */
+function sendInFragments(port: number) {
+  const ends = { protocol: 'TCP', from: [pod, port], to: frontend } as const;
+  const data = { flags: ACK, sequence: 101, acknowledged: 9001, payload: Buffer.alloc(3000) };
+  for (const fragment of fragmentsOf({ ...ends, ...data }, 7, 1200))
+    rig.ingress(POD_VETH, fragment);
+}
+
 test('a fragmented segment does not hide the end of its connection', async () => {
   await rig.expose({ protocol: 'TCP', frontend, backends: [NEAR] });
   const { client, backend, state } = connect(40000);
-  const ends = { protocol: 'TCP', from: [pod, 40000], to: frontend } as const;
-  const data = {
-    ...ends,
-    flags: ACK,
-    sequence: 101,
-    acknowledged: 9001,
-    payload: Buffer.alloc(3000),
-  };
-  for (const fragment of fragmentsOf(data, 7, 1200)) rig.ingress(POD_VETH, fragment);
+  sendInFragments(40000);
   backend({ flags: FIN | ACK, acknowledged: 3101 });
   client({ flags: FIN | ACK, sequence: 3101, acknowledged: 9002 });
   assert.equal(state(), FlowState.CLOSED);
+});
+
+describe('a SYN after a reset that cannot be checked', () => {
+  const port = { protocol: 'TCP', frontend, kind: FrontendKind.LOAD_BALANCER } as const;
+
+  async function resetInDoubt() {
+    const id = await rig.expose({ ...port, backends: [NEAR] });
+    const connection = connect(40000);
+    sendInFragments(40000);
+    connection.client({ flags: RST, sequence: 2 ** 30 });
+    return { ...connection, id, syn: () => connection.client({ flags: SYN, sequence: 2 ** 31 }) };
+  }
+
+  test('does not end a connection that its backend still has', async () => {
+    const { backend, syn, state } = await resetInDoubt();
+    for (let sent = 0; sent < 3; sent++) assert.equal(destinationOf(syn()), near);
+    backend({ acknowledged: 3101 });
+    syn();
+    assert.equal(state(), FlowState.ESTABLISHED);
+  });
+
+  test('gets a new flow if its backend is silent', async () => {
+    const { syn, state } = await resetInDoubt();
+    await eventually(() => {
+      syn();
+      assert.equal(state(), FlowState.OPENING);
+    });
+  });
+
+  test('does not go to a backend that takes no new connections', async () => {
+    const { id, syn } = await resetInDoubt();
+    await rig.expose({ ...port, id, backends: [FAR] });
+    rig.tables.members.set({ id, address: near, port: 8080 }, { flags: 0 });
+    assert.equal(destinationOf(syn()), far);
+  });
+
+  test('is judged by the source ranges', async () => {
+    const { id, syn } = await resetInDoubt();
+    const flags = PortFlags.SOURCE_RANGES;
+    rig.tables.ports.set({ id }, { ...rig.tables.ports.get({ id }), flags });
+    assert.equal(syn().verdict, 'drop');
+  });
 });
 
 test('a flow whose peer has vanished expires early, and an idle one does not', async () => {
