@@ -425,6 +425,8 @@ enum peer_marks : __u8 {
   MARK_UNANSWERED = 1 << 4,
   // Under FLOW_LIBERAL: the last thing heard was its reset, which could not be checked.
   MARK_UNCHECKED_RESET = 1 << 5,
+  // It has sent a segment in fragments, the first of which does not tell where the segment ends.
+  MARK_FRAGMENTS = 1 << 6,
 };
 
 // What one end of a TCP connection has sent. For SCTP, `next` is its verification tag.

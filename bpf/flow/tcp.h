@@ -10,6 +10,7 @@ enum end { CLIENT, BACKEND };
 
 // Conntrack's allowance for an acknowledgement that is late.
 enum { LATE_ACK_WINDOW = 66000 };
+enum { LONGEST_SEGMENT = 0xffff };
 // After so long without a packet, the fast path holds no lease on either direction.
 enum { FAST_PATH_SILENCE_MS = 2000 };
 
@@ -42,8 +43,10 @@ INLINE void note_syn(struct tcp_peer *self, const struct packet *packet) {
 INLINE bool acknowledges(const struct packet *packet, const struct tcp_peer *self,
                          const struct tcp_peer *peer) {
   __u32 window = window_of(self);
+  __u32 late = window > LATE_ACK_WINDOW ? window : LATE_ACK_WINDOW;
+  __u32 unseen = peer->marks & MARK_FRAGMENTS ? LONGEST_SEGMENT : 0;
   return (packet->signals & SIGNAL_ACK) &&
-         peer->next - packet->acknowledged <= (window > LATE_ACK_WINDOW ? window : LATE_ACK_WINDOW);
+         peer->next + unseen - packet->acknowledged <= late + unseen;
 }
 
 // The 1 admits a keep-alive or a probe of a closed window.
@@ -167,15 +170,16 @@ INLINE bool track_tcp(struct flow *flow, const struct packet *packet, enum end f
   if (flow->state == FLOW_OPENING || !(packet->signals & SIGNAL_ACK))
     return false;
 
-  // A first fragment does not tell where its segment ends.
-  if (packet->fragment && is_in_window(packet, self, peer))
-    set_flag(flow, FLOW_LIBERAL);
   if (flow->flags & FLOW_LIBERAL)
     track_liberally(flow, self, peer, packet);
   else if (is_in_window(packet, self, peer))
     track_in_window(self, peer, packet->sequence_end, packet->acknowledged, packet->window);
   else
     return false;
+  if (packet->fragment)
+    self->marks |= MARK_FRAGMENTS;
+  if ((peer->marks & MARK_FRAGMENTS) && sequence_after(packet->acknowledged, peer->next))
+    peer->next = packet->acknowledged;
 
   // Only a client that saw the backend's SYN is in the window; a flood with forged sources is not.
   if (from == CLIENT && flow->state == FLOW_REPLIED)

@@ -58,18 +58,16 @@ test('segments outside the window are translated, and change nothing', async () 
   assert.equal(state(), FlowState.CLOSED);
 });
 
-/** Sends 3,000 bytes, after which the flow cannot check windows. */
-function sendInFragments(port: number) {
-  const ends = { protocol: 'TCP', from: [pod, port], to: frontend } as const;
+test('a fragmented segment hides neither a forgery nor the end of its connection', async () => {
+  await rig.expose({ protocol: 'TCP', frontend, backends: [NEAR] });
+  const { client, backend, state } = connect(40000);
+  const ends = { protocol: 'TCP', from: [pod, 40000], to: frontend } as const;
   const data = { flags: ACK, sequence: 101, acknowledged: 9001, payload: Buffer.alloc(3000) };
   for (const fragment of fragmentsOf({ ...ends, ...data }, 7, 1200))
     rig.ingress(POD_VETH, fragment);
-}
-
-test('a fragmented segment does not hide the end of its connection', async () => {
-  await rig.expose({ protocol: 'TCP', frontend, backends: [NEAR] });
-  const { client, backend, state } = connect(40000);
-  sendInFragments(40000);
+  backend({ flags: FIN | ACK, sequence: 509_001, acknowledged: 3101 });
+  backend({ flags: FIN | ACK, acknowledged: 503_101 });
+  assert.equal(state(), FlowState.ESTABLISHED);
   backend({ flags: FIN | ACK, acknowledged: 3101 });
   client({ flags: FIN | ACK, sequence: 3101, acknowledged: 9002 });
   assert.equal(state(), FlowState.CLOSED);
@@ -81,7 +79,9 @@ describe('a SYN after a reset that cannot be checked', () => {
   async function resetInDoubt() {
     const id = await rig.expose({ ...port, backends: [NEAR] });
     const connection = connect(40000);
-    sendInFragments(40000);
+    // A connection that starts again in its flow has no known window scale.
+    connection.client({ flags: SYN, sequence: 700_000 });
+    connection.backend({ flags: SYN | ACK, acknowledged: 700_001 });
     connection.client({ flags: RST, sequence: 2 ** 30 });
     return { ...connection, id, syn: () => connection.client({ flags: SYN, sequence: 2 ** 31 }) };
   }
@@ -89,7 +89,7 @@ describe('a SYN after a reset that cannot be checked', () => {
   test('does not end a connection that its backend still has', async () => {
     const { backend, syn, state } = await resetInDoubt();
     for (let sent = 0; sent < 3; sent++) assert.equal(destinationOf(syn()), near);
-    backend({ acknowledged: 3101 });
+    backend({ acknowledged: 700_001 });
     syn();
     assert.equal(state(), FlowState.ESTABLISHED);
   });
