@@ -82,4 +82,9 @@ async function check(t, network, rearrange = ({ nodes }) => nodes[1]) {
 }
 
 for (const network of NETWORKS) test(network, (t) => check(t, network));
+test('the AWS VPC network, with its source checks off', (t) =>
+  check(t, 'aws-vpc', async ({ router, nodes }) => {
+    await router.nft('delete table bridge source_check');
+    return nodes[1];
+  }));
 test('nodes on different subnets', (t) => check(t, 'routed', moveToOtherSubnet));
