@@ -26,11 +26,13 @@ const numberIn = (field) => Buffer.from(field, 'latin1').readUInt32LE();
 class Kernel {
   sets = new Map(ALL_SETS.map((set) => [set, new Map()]));
   tags = new Map();
+  hasRules = false;
   writesLeft = Infinity;
 
   #write(change) {
     if (this.writesLeft-- <= 0) throw new Error('killed');
     change();
+    assert.ok(this.hasRules || this.tags.size === 0, 'no rule could apply the tags');
     for (const { key, value } of this.tags.values()) {
       if (key.address === '::' || key.port === 0) continue;
       const backends = this.sets.get(SETS[familyOf(key.address)].backends);
@@ -42,8 +44,8 @@ class Kernel {
     const { sets, tags } = this;
     const nameOf = ({ id, address, port }) => `${id} ${address} ${port}`;
     const table = {
-      installSets: () => true,
-      installRules() {},
+      installSets: () => this.hasRules,
+      installRules: () => (this.hasRules = true),
       async *elementsOf(set) {
         yield [...sets.get(set)].map(([key, value]) => ({ key, value }));
       },
