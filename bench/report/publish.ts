@@ -49,7 +49,10 @@ export function publish(results: Results): void {
     const run = results[name];
     return run ? tableOf(run) : 'Not measured.';
   };
-  const machines = new Set(Object.values(results).map((run) => run?.machine));
+  // results.json says which commit each measure ran on.
+  const machines = new Set(
+    Object.values(results).map((run) => run?.machine.replace(/^Commit \S+ /, '')),
+  );
   const text = readFileSync(page, 'utf8').replace(
     /<!-- ([a-z-]+) -->.*?<!-- end -->/gs,
     (_, name: string) => {
