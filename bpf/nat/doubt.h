@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// A liberal flow cannot check a reset, so a forged one and a forged SYN would end a live connection.
-// The backend is asked first: it answers the SYN with an ACK if it has the connection, and otherwise
-// with a SYN-ACK, which starts the flow again.
+// A liberal flow cannot check a reset, so a forged reset and SYN could end a live connection. The
+// SYN therefore goes to the flow's backend first. That answers with an ACK if it still has the
+// connection, and otherwise with a SYN-ACK, which starts the flow again.
 #pragma once
 
 #include "../flow/draft.h"
 
-// For a SYN that would replace a flow, once the request has its frontend and origin. Returns whether
-// the flow stays, which it does only if the Service's policies could give the SYN that backend.
-SUBPROGRAM int asks_backend_first(const struct packet *packet) {
+// For a SYN that would replace a flow, once the request has its frontend and origin. The flow stays
+// only if the Service's policies allow its backend, and that has not been silent for too long.
+SUBPROGRAM int keeps_flow_in_doubt(const struct packet *packet) {
   enum { PATIENCE_MS = 500 };
   struct flow_scratch *scratch = get_flow_scratch();
   if (!packet || !scratch || packet->tuple.protocol != PROTOCOL_TCP)

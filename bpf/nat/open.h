@@ -215,7 +215,7 @@ SUBPROGRAM int open_flow(struct __sk_buff *skb, const struct packet *packet, boo
   }
 
   if (outlived) {
-    if (found == READ_WHOLE && asks_backend_first(packet))
+    if (found == READ_WHOLE && keeps_flow_in_doubt(packet))
       return EXIT_ONWARD;
     end_outlived_flow(packet);
     if (!scratch->replaced.exists && find_key(&packet->tuple))

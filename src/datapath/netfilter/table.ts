@@ -82,12 +82,6 @@ export class NatTable {
     );
   }
 
-  async install(options: RulesetOptions): Promise<boolean> {
-    const mayHoldElements = await this.installSets();
-    this.installRules(options);
-    return mayHoldElements;
-  }
-
   /** Reads off the event loop. */
   async *elementsOf(set: SetSpec, copy = owned): AsyncGenerator<Element[]> {
     const answer = await addon.netlinkRequest(NETLINK_NETFILTER, copy.listElements(set));

@@ -25,6 +25,7 @@ export const NLA_TYPE_MASK = 0x3fff;
 export const NFGENMSG_BYTES = 4;
 const HEADER_BYTES = 16;
 const ATTRIBUTE_HEADER_BYTES = 4;
+const BLANK_ATTRIBUTE_HEADER = Buffer.alloc(ATTRIBUTE_HEADER_BYTES);
 
 const align = (length: number): number => (length + 3) & ~3;
 
@@ -40,15 +41,9 @@ export function message(type: number, flags: number, parts: readonly Buffer[]): 
 export function attribute(type: number, value: number | string | Buffer | Buffer[]): Buffer {
   const parts = Array.isArray(value) ? value : [payloadOf(value)];
   const length = parts.reduce((sum, part) => sum + part.length, ATTRIBUTE_HEADER_BYTES);
-  const bytes = Buffer.allocUnsafe(align(length));
+  const bytes = Buffer.concat([BLANK_ATTRIBUTE_HEADER, ...parts], align(length));
   u16.write(length, bytes, 0);
   u16.write(type, bytes, 2);
-  let at = ATTRIBUTE_HEADER_BYTES;
-  for (const part of parts) {
-    bytes.set(part, at);
-    at += part.length;
-  }
-  while (at < bytes.length) bytes[at++] = 0;
   return bytes;
 }
 

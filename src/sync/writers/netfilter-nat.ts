@@ -175,7 +175,9 @@ export class NetfilterNat extends EventEmitter<{ outdated: [] }> implements Port
       await this.#forgetTags();
       const exists = this.#table.exists();
       if (exists) {
-        await this.#table.install((await this.#readShape()).ruleset);
+        const { ruleset } = await this.#readShape();
+        await this.#table.installSets();
+        this.#table.installRules(ruleset);
         this.#table.empty();
       }
       this.#state = exists ? 'empty' : 'absent';
