@@ -354,7 +354,7 @@ describe('two Services that claim one frontend', () => {
     await assertGoesTo(older.externalIP(), 'local');
     await assertGoesTo(newer.clusterIP(), 'remote');
     await eventually(async () => {
-      const events = await lab.controlPlane.api.list('/apis/events.k8s.io/v1/events');
+      const events = await lab.controlPlane.api.holdfastEvents();
       const warning = events.find(({ regarding }) => regarding.name === newer.name);
       assert.deepEqual([warning?.type, warning?.reason], ['Warning', 'FrontendConflict']);
       assert.match(warning.note, /goes to default\/claimant-a/);

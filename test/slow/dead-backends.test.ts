@@ -96,7 +96,7 @@ test('a bad annotation gives a Warning Event and the default', async () => {
   ]);
   assert.deepEqual(await alice.survey(web.clusterIP()), ['a', 'b']);
   await eventually(async () => {
-    const all = await lab.controlPlane.api.list<EventsV1Event>('/apis/events.k8s.io/v1/events');
+    const all = await lab.controlPlane.api.holdfastEvents<EventsV1Event>();
     const own = all.filter(
       ({ regarding, type }) => regarding?.name === 'bad' && type === 'Warning',
     );

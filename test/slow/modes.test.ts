@@ -42,12 +42,8 @@ async function footprint() {
 }
 
 async function events(reason) {
-  const items = await lab.controlPlane.api.list('/apis/events.k8s.io/v1/events');
-  return items.filter((event) =>
-    reason
-      ? event.reason === reason
-      : event.type === 'Warning' && /holdfast/.test(event.reportingController),
-  );
+  const items = await lab.controlPlane.api.holdfastEvents();
+  return items.filter((event) => (reason ? event.reason === reason : event.type === 'Warning'));
 }
 
 async function start(...flags) {

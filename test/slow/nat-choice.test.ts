@@ -29,7 +29,7 @@ const FIREWALL = `table inet fw { chain through { type filter hook forward prior
 const CHAIN = 'nftables inet fw through can drop packets';
 
 async function eventsNaming(text) {
-  const items = await lab.controlPlane.api.list('/apis/events.k8s.io/v1/events');
+  const items = await lab.controlPlane.api.holdfastEvents();
   return items.filter(({ note }) => note.includes(text)).map(({ type, reason }) => [type, reason]);
 }
 

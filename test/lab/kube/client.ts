@@ -49,6 +49,11 @@ export class ApiClient {
     return (await this.request<{ items: T[] }>('GET', path)).items;
   }
 
+  /** The API server has warnings of its own about a Service, when its repair loop meets a new one. */
+  holdfastEvents<T = ApiObject>(): Promise<T[]> {
+    return this.list('/apis/events.k8s.io/v1/events?fieldSelector=reportingController%3Dholdfast');
+  }
+
   /** Any other call. Throws unless the server answers 2xx. */
   async request<T>(method: string, path: string, body?: object, format = 'json'): Promise<T> {
     const headers = {
