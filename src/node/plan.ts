@@ -142,7 +142,7 @@ function serve(wanted: Wanted, observed: Observed): Row[] {
   const { running, backingOff } = observed;
   if (running.has('remove-table') || running.has('remove-accept-rules')) return [];
   const needsTable = wanted.nat === 'netfilter';
-  // Hooks that translate by themselves must go on until the table can.
+  // A node leaves BPF NAT only once the table can apply the tags.
   const canTranslate = !needsTable || table === 'current';
   const isTried = (step: NodeStep, isDone: boolean): boolean => isDone || backingOff.has(step);
   const isSetUp =
